@@ -1,0 +1,1 @@
+"""Attacks on a recovered network, and their measurement on the binary."""

@@ -1,0 +1,1 @@
+"""The recovered network as a graph of standard operators."""

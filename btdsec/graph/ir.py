@@ -1,0 +1,77 @@
+"""Tensors that know how they are computed.
+
+Operators and attributes have their ONNX (opset 20) names and meanings. What ONNX passes as a constant
+input but PyTorch as a plain argument (a shape, axes, pads) is an attribute here.
+
+Axis 0 of every tensor that depends on the input is the batch. It has length 1 in `shape`, and no
+operator moves or mixes it. Constants broadcast against such tensors as in numpy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+FLOAT = np.dtype("float32")
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tensor:
+    op: str
+    inputs: tuple[Tensor, ...]
+    shape: Shape
+    attrs: dict[str, Any] = field(default_factory=dict)
+    dtype: np.dtype = FLOAT
+
+    @property
+    def value(self) -> np.ndarray:
+        """The contents of a Constant: perhaps a read-only, strided view of the binary's own bytes."""
+        return self.attrs["value"]
+
+    def __repr__(self) -> str:
+        return f"{self.op}{list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+
+
+def constant(value: Any, dtype: np.dtype = FLOAT) -> Tensor:
+    array = np.asarray(value, dtype)
+    return Tensor("Constant", (), array.shape, {"value": array}, array.dtype)
+
+
+def elementwise(op: str, *inputs: Tensor, dtype: np.dtype | None = None, **attrs: Any) -> Tensor:
+    shape = np.broadcast_shapes(*(tensor.shape for tensor in inputs))
+    return Tensor(op, inputs, shape, attrs, inputs[-1].dtype if dtype is None else dtype)
+
+
+def reshape(tensor: Tensor, shape: Shape) -> Tensor:
+    return tensor if tensor.shape == shape else Tensor("Reshape", (tensor,), shape, {}, tensor.dtype)
+
+
+def transpose(tensor: Tensor, perm: tuple[int, ...]) -> Tensor:
+    if perm == tuple(range(len(perm))):
+        return tensor
+    return Tensor("Transpose", (tensor,), tuple(tensor.shape[axis] for axis in perm), {"perm": perm}, tensor.dtype)
+
+
+def in_order(outputs: Iterable[Tensor], known: Iterable[Tensor] = ()) -> list[Tensor]:
+    """Everything that `outputs` need beyond `known`, each tensor after its inputs."""
+    seen, order = set(known), []
+    stack = [(tensor, False) for tensor in reversed(list(outputs))]
+    while stack:
+        tensor, ready = stack.pop()
+        if ready:
+            order.append(tensor)
+        elif tensor not in seen:
+            seen.add(tensor)
+            stack.append((tensor, True))
+            stack.extend((source, False) for source in reversed(tensor.inputs))
+    return order

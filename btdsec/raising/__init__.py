@@ -1,0 +1,1 @@
+"""From the formulas of a kernel's elements to operators with dimensions and weights."""

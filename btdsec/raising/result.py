@@ -1,0 +1,33 @@
+"""What raising produces: a graph, and the part of it that each kernel accounts for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from btdsec.graph.ir import Graph, Tensor
+from btdsec.raising.layout import Layout
+from btdsec.tracer.program import Buffer
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A tensor, and where in a buffer the binary keeps each of its elements."""
+
+    buffer: Buffer
+    tensor: Tensor
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Kernel:
+    address: int  # as a disassembler shows it for the file
+    inputs: tuple[Placed, ...]  # those that depend on the network's input
+    outputs: tuple[Placed, ...]
+    method: str = "summary"  # or "probes", for a kernel that was identified by running it
+    failure: str | None = None  # why it was not recovered; its outputs are then `Unknown` tensors
+
+
+@dataclass(frozen=True)
+class Raised:
+    graph: Graph  # its inputs and outputs have their elements in the binary's own order
+    kernels: tuple[Kernel, ...]

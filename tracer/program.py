@@ -1,0 +1,87 @@
+"""What loading and tracing produce: a memory image, and the kernel calls in order."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+Isa = Literal["x86-64", "aarch64", "arm"]
+
+# No segment or buffer lies here. The summariser keeps its stack and its heap in this range.
+RESERVED = range(0xC000_0000, 0xFFFF_0000)
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    address: int
+    data: np.ndarray  # uint8, relocated, zero-filled up to its size in memory
+    writable: bool = False
+    executable: bool = False
+
+    @property
+    def end(self) -> int:
+        return self.address + len(self.data)
+
+
+@dataclass(frozen=True, eq=False)
+class Image:
+    """A binary as it lies in memory. On 32-bit ARM, an odd code address means Thumb."""
+
+    isa: Isa
+    segments: tuple[Segment, ...]
+    imports: dict[int, str]  # a call that lands on one of these addresses is a call to that library function
+    base: int = 0  # subtract it to get the address that a disassembler shows for the file
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """One value in memory. It is written by one call at most, even where the binary reuses its storage."""
+
+    size: int  # in elements
+    dtype: np.dtype
+    data: np.ndarray | None = None  # flat; present when the binary or its companions hold the contents
+
+
+@dataclass(frozen=True)
+class View:
+    """A buffer with the row-major shape that the container gives it, if it gives one."""
+
+    buffer: Buffer
+    shape: tuple[int, ...] | None = None
+
+    def __post_init__(self) -> None:
+        if self.shape is not None and math.prod(self.shape) != self.buffer.size:
+            raise ValueError(f"{self.shape} does not hold {self.buffer.size} elements")
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """The machine state that starts a call. Calls to one entry with equal shapes share one frame."""
+
+    entry: int
+    arguments: tuple[int, ...]  # integers and pointers, in the C calling convention's order
+    addresses: tuple[int, ...]  # where each of the call's inputs, then each of its outputs, lies
+    memory: tuple[Segment, ...] = ()  # the structures that the arguments point to, without tensor contents
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    frame: Frame
+    inputs: tuple[View, ...]
+    outputs: tuple[View, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    path: Path
+    format: str
+    image: Image
+    calls: tuple[Call, ...]
+    inputs: tuple[View, ...]
+    outputs: tuple[View, ...]
+    inlined: bool = False  # one call holds many layers, so their borders must be found in its code
+    companions: dict[str, Path] = field(default_factory=dict)
