@@ -11,8 +11,9 @@ import numpy as np
 from btdsec.graph.ir import Shape, Tensor
 
 ACTIVATIONS = frozenset(
-    {"Relu", "LeakyRelu", "Clip", "Sigmoid", "Tanh", "Silu", "HardSigmoid", "HardSwish", "Gelu", "Elu", "Softplus", "Mish"}
-)  # fmt: skip
+    {"Relu", "LeakyRelu", "Clip", "Sigmoid", "Tanh", "Silu", "HardSigmoid", "HardSwish"}
+    | {"Gelu", "Elu", "Softplus", "Mish"}
+)
 ARITHMETIC = frozenset(
     {"Add", "Sub", "Mul", "Div", "Max", "Min", "Pow", "Neg", "Abs", "Exp", "Log", "Sqrt", "Erf", "Floor", "Ceil"}
     | {"Round", "Sin", "Cos", "Sign", "Less", "LessOrEqual", "Equal", "Not", "And", "Or", "Where", "Cast"}

@@ -1,0 +1,56 @@
+"""What a file is, without decompiling or running it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from btdsec.binary import make_target
+from btdsec.run_folder import Location
+from btdsec.tracer import formats, provenance
+from btdsec.tracer.program import Program, View
+
+
+@dataclass(frozen=True)
+class Inspection:
+    facts: dict[str, str]
+    provenance: list[provenance.Finding]
+
+    def __str__(self) -> str:
+        rows = [*self.facts.items(), *((f.topic, f"{f.verdict} ({f.evidence})") for f in self.provenance)]
+        width = max(len(topic) for topic, _ in rows)
+        return "\n".join(_printable(f"{topic:<{width}}  {text}") for topic, text in rows)
+
+
+def inspect(path: Location, **target: Any) -> Inspection:
+    """The keywords are those of `decompile`'s target."""
+    program = formats.load(make_target(path, **target))
+    facts = {
+        "File": f"{program.path} ({program.path.stat().st_size:,} bytes)",
+        "Format": program.format,
+        **{role.capitalize(): str(file) for role, file in program.companions.items()},
+        "Input": ", ".join(map(_port, program.inputs)),
+        "Output": ", ".join(map(_port, program.outputs)),
+        **_contents(program),
+    }
+    return Inspection(facts, list(provenance.describe(program)))
+
+
+def _port(view: View) -> str:
+    size = f"{view.buffer.size:,} elements" if view.shape is None else list(view.shape)
+    return f"{view.buffer.dtype.name} {size}"
+
+
+def _contents(program: Program) -> dict[str, str]:
+    if program.inlined:
+        return {"Kernels": f"inlined into the function at {program.calls[0].frame.entry - program.image.base:#x}"}
+    constants = {view.buffer for call in program.calls for view in call.inputs if view.buffer.data is not None}
+    return {
+        "Kernels": f"{len({call.frame.entry for call in program.calls})}, in {len(program.calls)} calls",
+        "Constants": f"{sum(buffer.size for buffer in constants):,} values in {len(constants)} tensors",
+    }
+
+
+def _printable(text: str) -> str:
+    """Text from a binary must not drive the terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

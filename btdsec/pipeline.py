@@ -1,0 +1,126 @@
+"""From a file to a verified network: load, raise, simplify, verify, write."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+from btdsec.binary import Binary, make_target
+from btdsec.graph.ir import Graph, in_order
+from btdsec.graph.rewrites import simplify
+from btdsec.raising.network import raise_network
+from btdsec.raising.result import Raised
+from btdsec.recovered import Recovered
+from btdsec.report import stamped, write_report
+from btdsec.report.record import describe_kernels, describe_model, describe_verification
+from btdsec.run_folder import Location, check_free, staged
+from btdsec.tracer import provenance
+from btdsec.tracer.errors import BtdsecError, UnsupportedError, VerificationError
+from btdsec.verification import Verification, check_kernels, check_network
+from btdsec.verification.observations import Observation, Observer
+
+log = logging.getLogger(__name__)
+
+# A binary with a kernel that was not recovered may never return, so its other kernels get only this long.
+_PATIENCE_SECONDS = 20
+
+
+def decompile(
+    path: Location,
+    *,
+    entry: str | int | None = None,
+    input_shape: Sequence[int] | None = None,
+    graph: Location | None = None,
+    weights: Location | None = None,
+    args: Sequence[str] | None = None,
+    output_dir: Location | None = None,
+    overwrite: bool = False,
+) -> Recovered:
+    """Recover the network in a binary, and verify it against that binary.
+
+    If a kernel is not recovered or the two disagree, this raises, and `output_dir` gets the report alone.
+    """
+    target = make_target(path, entry=entry, input_shape=input_shape, graph=graph, weights=weights, args=args)
+    if output_dir is not None:
+        check_free(output_dir, overwrite)
+    binary = Binary(target)
+    try:
+        network, verification, report = _recover(binary)
+        if not verification.passed:
+            _fail(verification, report, output_dir, overwrite)
+        recovered = Recovered(network, binary, report)
+        if output_dir is not None:
+            recovered.save(output_dir, overwrite)
+    except BaseException:
+        binary.close()
+        raise
+    return recovered
+
+
+def _recover(binary: Binary) -> tuple[Graph, Verification, dict[str, Any]]:
+    seconds: dict[str, float] = {}
+
+    @contextmanager
+    def stage(name: str, message: str) -> Iterator[None]:
+        log.info(message)
+        started = time.perf_counter()
+        yield
+        seconds[name] = round(time.perf_counter() - started, 3)
+
+    with stage("load", "Loading the binary"):
+        program, runner = binary.program, binary.runner
+    with Observer(program, runner) as observer:
+        with stage("raise", f"Recovering the operators of {len(program.calls)} kernel call(s)"):
+            runner.constants()  # before the background runs, or raising would queue behind those
+            observer.start()
+            raised = raise_network(program, runner)
+            complete = not any(kernel.failure for kernel in raised.kernels)
+        with stage("simplify", "Naming the layers"):
+            network = _simplified(raised.graph) if complete else raised.graph
+        with stage("describe", "Describing the kernels"):
+            facts = {"target": binary.target, "provenance": [vars(found) for found in provenance.describe(program)]}
+            kernels = describe_kernels(raised)
+        with stage("verify", f"Verifying against the binary ({runner.name})"):
+            observations = observer.results(raised.graph) if complete else _partial_results(observer, raised)
+            checks = check_kernels(raised, observations)
+            whole = check_network(network, observations) if complete else ()
+            verification = Verification(raised.kernels, checks, whole, runner.name, program.inlined)
+    verified = describe_verification(verification)
+    report = {
+        "verdict": verified["summary"],
+        **facts,
+        "model": describe_model(network),
+        "verification": verified,
+        "kernels": [row | verification.of_kernel(index) for index, row in enumerate(kernels)],
+        "seconds": seconds,
+    }
+    return network, verification, stamped(report)
+
+
+def _simplified(graph: Graph) -> Graph:
+    if not any(tensor in graph.inputs for tensor in in_order(graph.outputs)):
+        raise UnsupportedError("The output does not depend on the input, so this is no network. Check target.entry.")
+    return simplify(graph)
+
+
+def _partial_results(observer: Observer, raised: Raised) -> list[Observation]:
+    if all(kernel.failure for kernel in raised.kernels):
+        return []
+    try:
+        return observer.results(raised.graph, timeout=_PATIENCE_SECONDS)
+    except (BtdsecError, TimeoutError) as cause:
+        log.info("The recovered kernels go unchecked, as the binary did not finish a run. %s", cause)
+        return []
+
+
+def _fail(verification: Verification, report: dict[str, Any], folder: Location | None, overwrite: bool) -> NoReturn:
+    advice = "Give an output_dir to get a report of every kernel."
+    if folder is not None:
+        with staged(folder, overwrite) as stage:
+            write_report(stage, report)
+        advice = f"Every kernel is listed in report.html in {folder}."
+    error = UnsupportedError if any(kernel.failure for kernel in verification.kernels) else VerificationError
+    raise error(f"{report['verdict']} {advice}")

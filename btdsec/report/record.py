@@ -1,0 +1,97 @@
+"""The parts of report.json that decompiling writes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from btdsec.graph.ir import Graph, Tensor, in_order
+from btdsec.graph.names import name_tensors
+from btdsec.graph.ops import is_constant, variables
+from btdsec.graph.windows import Window
+from btdsec.raising.result import Raised
+from btdsec.report.formula import Formulas
+from btdsec.verification import Verification, cut_kernels
+
+
+def describe_model(graph: Graph) -> dict[str, Any]:
+    names, order = name_tensors(graph), in_order(graph.outputs, graph.inputs)
+    layers = [tensor for tensor in order if not is_constant(tensor)]
+
+    def port(tensor: Tensor) -> dict[str, Any]:
+        return {"name": names[tensor], "shape": [int(length) for length in tensor.shape], "dtype": tensor.dtype.name}
+
+    return {
+        "inputs": [port(tensor) for tensor in graph.inputs],
+        "outputs": [port(tensor) for tensor in graph.outputs],
+        "parameters": sum(tensor.value.size for tensor in order if is_constant(tensor)),
+        "operators": dict(Counter(tensor.op for tensor in layers).most_common()),
+        "layers": [
+            port(t) | {"op": t.op, "detail": _detail(t), "inputs": [names[source] for source in variables(t)]}
+            for t in layers
+        ],
+    }
+
+
+def describe_kernels(raised: Raised) -> list[dict[str, Any]]:
+    formulas, rows = Formulas(), []
+    for kernel, cut in zip(raised.kernels, cut_kernels(raised), strict=True):
+        own = [] if kernel.failure else in_order(cut.graph.outputs, cut.graph.inputs)
+        rows.append(
+            {
+                "address": f"{kernel.address:#x}",
+                "method": kernel.method,
+                "operators": [tensor.op for tensor in own if tensor.inputs],
+                "formula": formulas.of(cut.graph) if not kernel.failure and cut.outputs else None,
+                "shapes": [[int(length) for length in placed.tensor.shape] for placed in kernel.outputs],
+                "failure": kernel.failure,
+            }
+        )
+    return rows
+
+
+def describe_verification(verification: Verification) -> dict[str, Any]:
+    ordinary = [difference for difference in verification.whole if difference.input == "ordinary"]
+    kinds = dict.fromkeys(difference.input for difference in verification.whole)
+    absolute = max((difference.absolute for difference in ordinary), default=None)
+    return {
+        "passed": verification.passed,
+        "summary": _summary(verification, absolute),
+        "max_abs_error": absolute,
+        "runner": verification.runner,
+        "scope": "network" if verification.inlined else "kernels and network",
+        "kernels_checked": sum(map(bool, verification.by_kernel)),
+        "inputs": [
+            {
+                "kind": kind,
+                "passed": all(difference.passed for difference in group),
+                "max_abs_error": max(difference.absolute for difference in group),
+                "relative_error": max(difference.relative for difference in group),
+            }
+            for kind in kinds
+            for group in [[difference for difference in verification.whole if difference.input == kind]]
+        ],
+    }
+
+
+def _summary(verification: Verification, error: float | None) -> str:
+    total, checked = len(verification.kernels), sum(map(bool, verification.by_kernel))
+    if problem := verification.problem:
+        recovered = sum(not kernel.failure for kernel in verification.kernels)
+        others = f" {recovered} of {total} kernels were recovered." if 0 < recovered < total else ""
+        return f"Not verified. {problem}{others}"
+    scope = f"{checked} of {total} kernels were also checked one by one"
+    if verification.inlined:
+        scope = "Its layers are inlined, so only the whole network could be checked"
+    return f"Verified: the recovered network agrees with the binary to {error:.1e} on ordinary inputs. {scope}."
+
+
+def _detail(tensor: Tensor) -> str:
+    if tensor.op not in ("Conv", "ConvTranspose", "MaxPool", "AveragePool"):
+        return ""
+    window, groups = Window.of(tensor), tensor.attrs.get("group", 1)
+    words = ["x".join(map(str, window.kernel))]
+    for name, values in (("stride", window.strides), ("dilation", window.dilations)):
+        if max(values) > 1:
+            words.append(f"{name} {values[0] if len(set(values)) == 1 else 'x'.join(map(str, values))}")
+    return ", ".join(words + [f"{groups} groups"] * (groups > 1))

@@ -1,0 +1,149 @@
+"""The recovered operators against the binary: kernel by kernel, then the finished network as a whole."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from btdsec.graph.ir import Graph, Tensor, in_order
+from btdsec.graph.runtime import Session
+from btdsec.raising.layout import Layout
+from btdsec.raising.result import Kernel, Placed, Raised
+from btdsec.verification.observations import Observation
+from btdsec.verification.tolerance import Difference, compare, logarithm, sensitivity
+
+Differences = tuple[Difference, ...]
+
+
+@dataclass(frozen=True)
+class Verification:
+    kernels: tuple[Kernel, ...]
+    by_kernel: tuple[Differences, ...]
+    whole: Differences
+    runner: str
+    inlined: bool
+
+    @property
+    def passed(self) -> bool:
+        return self.problem is None
+
+    @property
+    def problem(self) -> str | None:
+        """The first thing that is wrong, as a sentence."""
+        names = [
+            f"Kernel {n + 1} of {len(self.kernels)}, at {kernel.address:#x}," for n, kernel in enumerate(self.kernels)
+        ]
+        for name, kernel in zip(names, self.kernels, strict=True):
+            if kernel.failure:
+                return f"{name} was not recovered: {kernel.failure.rstrip('.')}."
+        for name, differences in (*zip(names, self.by_kernel, strict=True), ("The whole network", self.whole)):
+            for difference in differences:
+                if not difference.passed:
+                    return (
+                        f"{name} differs from the binary on {difference.input} inputs: "
+                        f"by up to {difference.absolute:.3g}, or {difference.relative:.2g} times the signal."
+                    )
+        if not any(difference.compared for difference in self.whole):
+            return "The binary gave no finite output, so there was nothing to compare."
+        return None
+
+    def of_kernel(self, index: int) -> dict[str, Any]:
+        differences = self.by_kernel[index]
+        if self.kernels[index].failure:
+            return {"status": "not recovered", "error": None}
+        if not differences:
+            return {"status": "checked with the whole" if self.whole else "not checked", "error": None}
+        failed = [difference for difference in differences if not difference.passed]
+        shown = failed or [difference for difference in differences if difference.input == "ordinary"] or differences
+        return {"status": "differs" if failed else "verified", "error": max(d.relative for d in shown)}
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A kernel's own operators, apart from the rest of the graph."""
+
+    inputs: tuple[Placed, ...]
+    outputs: tuple[Placed, ...]
+
+    @property
+    def graph(self) -> Graph:
+        return Graph(tuple(p.tensor for p in self.inputs), tuple(p.tensor for p in self.outputs))
+
+
+def cut_kernels(raised: Raised) -> Iterator[Cut]:
+    earlier: dict[Tensor, Placed] = {}
+    for kernel in raised.kernels:
+        earlier |= {placed.tensor: placed for placed in kernel.inputs}
+        outputs = [placed.tensor for placed in kernel.outputs]
+        needed = dict.fromkeys([*(x for tensor in in_order(outputs, earlier) for x in tensor.inputs), *outputs])
+        yield Cut(tuple(earlier[tensor] for tensor in needed if tensor in earlier), kernel.outputs)
+        earlier |= {placed.tensor: placed for placed in kernel.outputs}
+
+
+def check_kernels(raised: Raised, observations: Sequence[Observation]) -> tuple[Differences, ...]:
+    """Each kernel's operators run on the binary's own inputs to that kernel, so an error shows where it arises."""
+    with np.errstate(all="ignore"):
+        return tuple(
+            () if kernel.failure else tuple(_check_kernel(cut, observations))
+            for kernel, cut in zip(raised.kernels, cut_kernels(raised), strict=True)
+        )
+
+
+def check_network(graph: Graph, observations: Sequence[Observation]) -> Differences:
+    """All inputs go through as one batch, which also tries the batch axis."""
+    runs = [observation for observation in observations if observation.outputs]
+    runs = runs[:1] + [observation for observation in runs[1:] if observation.is_finite]
+    session = Session(graph)
+    scales = [logarithm if _is_softmax(output) else np.asarray for output in graph.outputs]
+
+    def scaled(inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return [scale(output) for scale, output in zip(scales, session(inputs), strict=True)]
+
+    results = session([np.stack(rows) for rows in zip(*(run.inputs for run in runs), runs[0].spare, strict=True)])
+    differences = []
+    with np.errstate(all="ignore"):
+        for row, run in enumerate(runs):
+            for index, (scale, expected, batch) in enumerate(zip(scales, run.outputs, results, strict=True)):
+                noise = partial(sensitivity, scaled, run.inputs, index)
+                difference = compare(run.name, scale(expected), scale(batch[row]), noise, scale(batch[-1]))
+                plain = np.abs(batch[row].ravel().astype(np.float64) - expected)[np.isfinite(expected)]
+                differences.append(dataclasses.replace(difference, absolute=float(plain.max(initial=0))))
+    return tuple(differences)
+
+
+def _is_softmax(tensor: Tensor) -> bool:
+    while tensor.op in ("Reshape", "Transpose"):
+        tensor = tensor.inputs[0]
+    return tensor.op == "Softmax"
+
+
+def _check_kernel(cut: Cut, observations: Sequence[Observation]) -> Iterator[Difference]:
+    usable = [observation for observation in observations if _covers(observation, cut)]
+    if not usable or any(t.op in ("Input", "Unknown") for t in in_order(cut.graph.outputs, cut.graph.inputs)):
+        return
+    session = Session(cut.graph)
+    for observation in usable:
+        inputs = [placed.layout.read(observation.read[placed.buffer]) for placed in cut.inputs]
+        if any(np.isnan(value).any() for value in inputs):
+            continue  # instruction sets differ on the maximum of a NaN
+        for index, (placed, actual) in enumerate(zip(cut.outputs, session(inputs), strict=True)):
+            expected = placed.layout.read(observation.written[placed.buffer]).reshape(actual.shape)
+            if observation.name != "ordinary" and actual.dtype.kind == "f":
+                actual = np.where(np.isfinite(actual), actual, expected)  # either side may overflow first
+            yield compare(observation.name, expected, actual, partial(sensitivity, session, inputs, index))
+
+
+def _covers(observation: Observation, cut: Cut) -> bool:
+    read, written = {placed.buffer for placed in cut.inputs}, {placed.buffer for placed in cut.outputs}
+    if not (read and written and read <= observation.read.keys() and written <= observation.written.keys()):
+        return False
+    return not observation.alone or any(
+        written <= {view.buffer for view in call.outputs} and read <= {view.buffer for view in call.inputs}
+        for call in observation.alone
+        if call.outputs[0].buffer in written
+    )

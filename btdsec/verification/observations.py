@@ -1,0 +1,155 @@
+"""What the binary does on chosen inputs. The runs go on in a thread while its kernels are being raised."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from btdsec.graph.ir import Graph, in_order
+from btdsec.tracer.program import Buffer, Call, Program
+from btdsec.tracer.runners import Runner
+
+Contents = Mapping[Buffer, np.ndarray]
+Draw = Callable[[np.random.Generator, int], np.ndarray]
+
+# Beyond these, a binary is run on the first two kinds of input only.
+_QUICK_SECONDS, _SMALL_BYTES = 0.3, 64 * 2**20
+_GAIN = 256
+
+
+def _signed(scale: float) -> Draw:
+    """Noise over a few offsets, so that averages over an image do not all come out as zero."""
+    return lambda rng, size: (
+        scale * (rng.standard_normal(size) + np.repeat(rng.normal(0, 0.5, 3), size // 3 + 1)[:size])
+    )
+
+
+def _positive(scale: float) -> Draw:
+    return lambda rng, size: scale * rng.uniform(1 / 256, 1, size)
+
+
+# Of each kind, the first draw on which the binary stays finite is kept. A logarithm wants positive inputs,
+# and an exponential may overflow on large ones.
+_KINDS: dict[str, tuple[Draw, ...]] = {
+    "ordinary": (_signed(1), _positive(1)),
+    "large": (_signed(64), _signed(8), _positive(64), _signed(3)),
+    "pixels": (_positive(255), _positive(1)),
+    "small": (_signed(1 / 32), _positive(1 / 32)),
+}
+
+
+@dataclass(frozen=True)
+class Observation:
+    name: str
+    inputs: tuple[np.ndarray, ...]
+    outputs: tuple[np.ndarray, ...]  # none if the kernels ran one by one
+    read: Contents  # what each buffer held when a kernel read it
+    written: Contents
+    spare: tuple[np.ndarray, ...]  # other ordinary inputs, on which the binary did not run
+    alone: tuple[Call, ...] = ()  # the calls, if each ran by itself
+
+    @property
+    def is_finite(self) -> bool:
+        """Minus infinity is a pool's padding, and plus infinity may be a sigmoid's denominator."""
+        inside = not any(np.isnan(value).any() for value in self.written.values() if value.dtype.kind == "f")
+        return inside and all(np.isfinite(value).all() for value in self.outputs)
+
+
+class Observer:
+    def __init__(self, program: Program, runner: Runner) -> None:
+        self._program, self._runner = program, runner
+        self._future: Future[list[Observation]] = Future()
+        self._stop = threading.Event()
+        self._thread: threading.Thread | None = None
+        self._rows = 256  # integer inputs lie below this
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.set()
+        while self._thread is not None and self._thread.is_alive() and not self._future.done():
+            self._runner.close()
+            self._thread.join(0.1)
+
+    def start(self) -> None:
+        """Integer inputs wait for `results`: they may index a table whose length is not known yet."""
+        if all(view.buffer.dtype.kind == "f" for view in self._program.inputs):
+            self._launch()
+
+    def results(self, graph: Graph, timeout: float | None = None) -> list[Observation]:
+        if self._thread is None:
+            lookups = [t for t in in_order(graph.outputs) if t.op == "Gather" and t.inputs[1].op != "Constant"]
+            self._rows = min((t.inputs[0].shape[t.attrs.get("axis", 0)] for t in lookups), default=self._rows)
+            self._launch()
+        return self._future.result(timeout)
+
+    def _launch(self) -> None:
+        self._thread = threading.Thread(target=self._work, name="btdsec-observer", daemon=True)
+        self._thread.start()
+
+    def _work(self) -> None:
+        try:
+            self._future.set_result(list(self._observe_all()))
+        except BaseException as cause:
+            self._future.set_exception(cause)
+
+    def _observe_all(self) -> Iterator[Observation]:
+        rng = np.random.default_rng(0)
+        ordinary = self._observe("ordinary", rng)
+        yield ordinary
+        started = time.perf_counter()
+        yield self._observe("large", rng)
+        size = sum(value.nbytes for value in ordinary.written.values())
+        if time.perf_counter() - started < _QUICK_SECONDS and size < _SMALL_BYTES:
+            yield self._observe("pixels", rng)
+            yield self._observe("small", rng)
+            if len(self._program.calls) > 1:
+                yield self._amplify(ordinary)
+
+    def _observe(self, name: str, rng: np.random.Generator) -> Observation:
+        buffers = [view.buffer for view in self._program.inputs]
+        for draw in _KINDS[name]:
+            self._check_wanted()
+            inputs, spare = (tuple(self._fill(buffer, draw, rng) for buffer in buffers) for _ in range(2))
+            contents = dict(zip(buffers, inputs, strict=True)) | self._runner.trace(inputs)
+            outputs = tuple(self._held(view.buffer, contents) for view in self._program.outputs)
+            observation = Observation(name, inputs, outputs, contents, contents, spare)
+            if observation.is_finite:
+                break
+        return observation
+
+    def _amplify(self, ordinary: Observation) -> Observation:
+        """Each kernel by itself on loud inputs. This reaches a clamp that an earlier, saturating layer shields."""
+        read = {buffer: value * _GAIN if value.dtype.kind == "f" else value for buffer, value in ordinary.read.items()}
+        calls = tuple(call for call in self._program.calls if any(view.buffer in read for view in call.inputs))
+        written: dict[Buffer, np.ndarray] = {}
+        for call in calls:
+            self._check_wanted()
+            results = self._runner.call(call, [self._held(view.buffer, read) for view in call.inputs])
+            written.update(zip((view.buffer for view in call.outputs), results, strict=True))
+        return Observation("amplified", (), (), read, written, (), calls)
+
+    def _fill(self, buffer: Buffer, draw: Draw, rng: np.random.Generator) -> np.ndarray:
+        if buffer.dtype.kind == "f":
+            return draw(rng, buffer.size).astype(buffer.dtype)
+        rows = 2 if buffer.dtype.kind == "b" else min(self._rows, int(np.iinfo(buffer.dtype).max) + 1)
+        values = rng.integers(rows, size=buffer.size)
+        if buffer.size > 3:
+            values[rng.choice(buffer.size, 2, replace=False)] = 0, rows - 1
+        return values.astype(buffer.dtype)
+
+    def _held(self, buffer: Buffer, contents: Contents) -> np.ndarray:
+        if buffer in contents:
+            return contents[buffer]
+        return self._runner.constants()[buffer] if buffer.data is None else buffer.data
+
+    def _check_wanted(self) -> None:
+        if self._stop.is_set():
+            raise InterruptedError

@@ -1,0 +1,72 @@
+"""When two results count as the same.
+
+A real mistake moves some element by about the size of the signal. Float32 rounding moves it by a few millionths of
+that, unless the computation is ill-conditioned, as a tanh or a softmax of large sums is. So each element may differ
+by a thousandth of the signal, and beyond that only as far as jitter in the last bits of the input moves the result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+TOLERANCE = 1e-3
+_ROUNDING = 4e-6  # of an element's own size
+_JITTER, _JITTER_DRAWS, _JITTER_MARGIN = 4e-6, 4, 4
+_FLOOR = 1e-30  # some binaries flush denormals, and some clamp the argument of exp
+
+Function = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
+
+
+@dataclass(frozen=True)
+class Difference:
+    input: str  # the kind of input
+    absolute: float
+    relative: float  # to the signal
+    passed: bool
+    compared: int  # elements
+
+
+def compare(
+    name: str,
+    expected: np.ndarray,
+    actual: np.ndarray,
+    noise: Callable[[], float],
+    baseline: np.ndarray | None = None,
+) -> Difference:
+    """The signal is the distance of `expected` from `baseline`. Where `expected` overflowed, nothing is compared."""
+    expected, actual = expected.ravel(), actual.ravel()
+    if expected.dtype.kind != "f":
+        error = float(np.abs(expected.astype(np.float64) - actual).max())
+        return Difference(name, error, error, not error, expected.size)
+    kept = np.abs(expected) < 1e30
+    signal = expected if baseline is None else expected - np.nan_to_num(baseline.ravel(), posinf=0, neginf=0)
+    if not kept.all():
+        # The lowest float, or minus infinity, pads a maximum. That is a value like any other, and must be there.
+        if (actual[expected <= -1e30] > -1e30).any():
+            return Difference(name, np.inf, np.inf, False, expected.size)
+        expected, actual, signal = expected[kept], actual[kept], signal[kept]
+    if not expected.size:
+        return Difference(name, 0, 0, True, 0)
+    error, signal, size = np.abs(actual - expected), np.abs(signal), np.abs(expected)
+    scale = signal + np.float32(signal.mean(dtype=np.float64) + _FLOOR)
+    excess = float((error - TOLERANCE * scale - _ROUNDING * (size + np.float32(size.mean(dtype=np.float64)))).max())
+    passed = excess <= _FLOOR or excess <= _JITTER_MARGIN * noise()
+    return Difference(name, float(error.max()), float((error / scale).max()), passed, expected.size)
+
+
+def sensitivity(function: Function, inputs: Sequence[np.ndarray], output: int) -> float:
+    """The most that an element of an output moves when the last bits of the inputs change."""
+    rng, centre, moved = np.random.default_rng(0), function(inputs)[output], 0.0
+    for _ in range(_JITTER_DRAWS):
+        shaken = [x * rng.normal(1, _JITTER, x.shape).astype(x.dtype) if x.dtype.kind == "f" else x for x in inputs]
+        change = np.abs(function(shaken)[output] - centre)
+        moved = max(moved, float(change[np.isfinite(change)].max(initial=0)))
+    return moved
+
+
+def logarithm(probabilities: np.ndarray) -> np.ndarray:
+    """A softmax squeezes the errors of all but the top class to nothing. Its logarithm shows them again."""
+    return np.log(np.maximum(probabilities, _FLOOR))
