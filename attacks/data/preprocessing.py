@@ -1,0 +1,100 @@
+"""The preprocessing lies in the application around a binary, so what the user does not state must be assumed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from btdsec.attacks.data.dataset import Dataset
+from btdsec.attacks.data.settings import DataSettings
+from btdsec.attacks.encoding import Encoding
+from btdsec.attacks.notes import Notes
+from btdsec.attacks.rates import Rate
+from btdsec.tracer.errors import InputError
+
+Moments = tuple[tuple[float, ...], tuple[float, ...]]
+PLAIN: Moments = ((0.0,), (1.0,))
+CENTRED: Moments = ((0.5,), (0.5,))
+IMAGENET: Moments = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+USUAL = {
+    1: [PLAIN, CENTRED, ((0.1307,), (0.3081,))],  # the last is MNIST's
+    3: [PLAIN, CENTRED, IMAGENET],
+}
+TRIAL_IMAGES = 64
+
+
+def arrangement(input_shape: tuple[int, ...], settings: DataSettings, notes: Notes) -> Encoding:
+    """Which axes of the binary's input are the channels, the rows and the columns."""
+    sides = input_shape[1:]
+    if len(sides) == 3:
+        layout = settings.layout or ("nhwc" if sides[2] <= 4 and sides[2] < sides[0] else "nchw")
+        shape = (sides[2], sides[0], sides[1]) if layout == "nhwc" else (sides[0], sides[1], sides[2])
+        if shape[0] > 4 >= min(sides[0], sides[2]):
+            raise InputError(f"data.layout={layout} gives {shape[0]} channels for {list(input_shape)}. Leave it out.")
+    elif len(sides) in (1, 2):
+        layout, shape = settings.layout or "nchw", _unflattened(sides)
+        notes.assume("image shape", list(shape), f"the input is {list(input_shape)}; target.input_shape sets it")
+    else:
+        raise InputError(f"This is not an image classifier: its input has shape {list(input_shape)}. Only decompile it.")
+    if settings.layout is None:
+        notes.assume("data.layout", layout, f"the input has shape {list(input_shape)}")
+    for key in ("mean", "std"):
+        if len(settings.per_channel(key) or (0,)) not in (1, shape[0]):
+            raise InputError(f"data.{key} does not fit the network's {shape[0]} channel(s). Give one value for each.")
+    return Encoding(input_shape, shape, layout)
+
+
+def normalisation(
+    base: Encoding,
+    settings: DataSettings,
+    classes: int,
+    data: Dataset | None,
+    logits: Callable[[Encoding, np.ndarray], np.ndarray],
+    notes: Notes,
+) -> Encoding:
+    """The first of the usual conventions, unless the labels clearly favour another."""
+    candidates = _candidates(base, settings, classes)
+    chosen, reason = candidates[0], "the most common choice for such a network"
+    if data is not None and data.labels is not None and len(candidates) > 1:
+        rows = np.linspace(0, len(data.labels) - 1, min(TRIAL_IMAGES, len(data.labels))).astype(int)
+        rates = [Rate.of(logits(each, data.images[rows]).argmax(1) == data.labels[rows]) for each in candidates]
+        best = max(range(len(rates)), key=lambda index: rates[index].count)
+        if rates[best].count > rates[0].high * len(rows):
+            chosen = candidates[best]
+            reason = f"the best of {len(rates)} usual conventions: {rates[best].count} of {len(rows)} labels right"
+    for key in ("scale", "mean", "std", "bgr") if base.image_shape[0] == 3 else ("scale", "mean", "std"):
+        if getattr(settings, key) is None:
+            value = getattr(chosen, key)
+            notes.assume(f"data.{key}", list(value) if isinstance(value, tuple) else value, reason)
+    return chosen
+
+
+def _candidates(base: Encoding, settings: DataSettings, classes: int) -> list[Encoding]:
+    """The conventions that agree with what the user stated, the likeliest first."""
+    channels = base.image_shape[0]
+    mean, std = settings.per_channel("mean"), settings.per_channel("std")
+    orders = [False, True] if settings.bgr is None and channels == 3 else [bool(settings.bgr)]
+    if mean or std:
+        scale = settings.scale or (255 if settings.looks_like_bytes else 1)
+        return [replace(base, bgr=bgr, scale=scale, mean=mean or (0.0,), std=std or (1.0,)) for bgr in orders]
+    usual = [IMAGENET, PLAIN, CENTRED] if (channels, classes) == (3, 1000) else USUAL.get(channels, [PLAIN])
+    conventions = [(1.0, moments) for moments in usual] + [(255.0, PLAIN), (255.0, ((128.0,), (1.0,)))]
+    return [
+        replace(base, bgr=bgr, scale=scale, mean=means[:: -1 if bgr else 1], std=deviations[:: -1 if bgr else 1])
+        for bgr in orders
+        for scale, (means, deviations) in conventions
+        if settings.scale in (None, scale)
+    ]
+
+
+def _unflattened(sides: tuple[int, ...]) -> tuple[int, int, int]:
+    if len(sides) == 2:
+        return 1, sides[0], sides[1]
+    for channels in (1, 3):
+        side = math.isqrt(sides[0] // channels)
+        if channels * side * side == sides[0]:
+            return channels, side, side
+    return 1, 1, sides[0]

@@ -1,0 +1,48 @@
+"""The `data` keys."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from btdsec.conf.schema import number, one_of, within
+from btdsec.tracer.errors import InputError
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    path: str | None = None
+    labels: str | None = None
+    ignore_labels: bool = False
+    class_names: list | str | None = None
+    limit: int | None = 128
+    fit: str = "crop"
+    resize: int | None = None
+    layout: str | None = None
+    bgr: bool | None = None
+    scale: float | None = None
+    mean: list | float | None = None
+    std: list | float | None = None
+
+    def __post_init__(self) -> None:
+        within(self.limit, "data.limit", 1)
+        within(self.resize, "data.resize", 1, 16384)
+        one_of(self.fit, ("crop", "stretch"), "data.fit")
+        one_of(self.layout, (None, "nchw", "nhwc"), "data.layout")
+        one_of(self.scale, (None, 1, 255), "data.scale")
+        if self.resize and self.fit == "stretch":
+            raise InputError("data.resize sets the size before cropping, but data.fit=stretch does not crop. Drop one.")
+        if min(self.per_channel("std") or (1,)) <= 0:
+            raise InputError(f"data.std={self.std} is not possible. Give deviations above 0.")
+        if self.scale == 1 and self.looks_like_bytes:
+            raise InputError("data.mean or data.std suits pixels from 0 to 255, but data.scale=1. Set data.scale=255.")
+
+    def per_channel(self, key: str) -> tuple[float, ...] | None:
+        """`mean` or `std`, however it was written."""
+        value = getattr(self, key)
+        if value is None:
+            return None
+        return tuple(number(item, f"data.{key}") for item in (value if isinstance(value, list) else [value]))
+
+    @property
+    def looks_like_bytes(self) -> bool:
+        return max((0, *(self.per_channel("mean") or ()), *(self.per_channel("std") or ()))) > 2

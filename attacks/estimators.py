@@ -1,0 +1,66 @@
+"""Models as ART should see them: pixels in, logits of an ordinary size out."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from art.estimators.classification import PyTorchClassifier
+from torch import nn
+
+from btdsec.attacks.encoding import Encoder, Encoding
+from btdsec.attacks.victim import BATCH, device_of, predict
+from btdsec.tracer.errors import InputError
+
+# How far the top logit of a trained classifier lies above the mean, and above the second.
+USUAL_LEAD = (3.0, 12.0)
+USUAL_MARGIN = 6.0
+
+
+class Scaled(nn.Module):
+    def __init__(self, model: nn.Module, factor: float) -> None:
+        super().__init__()
+        self.model, self.factor = model, factor
+
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        return self.model(pixels) * self.factor
+
+
+class LogOdds(nn.Module):
+    """`log((1 - p) / p)` for the label's probability.
+
+    Cross-entropy is the softplus of this, so each image's gradient points the same way. Unlike
+    cross-entropy's, it does not round to zero where the model is very sure.
+    """
+
+    def forward(self, logits: torch.Tensor, one_hot: torch.Tensor) -> torch.Tensor:
+        chosen = one_hot > 0.5
+        return (logits.masked_fill(chosen, -torch.inf).logsumexp(1) - logits[chosen]).sum()
+
+
+def on_pixels(module: nn.Module, encoding: Encoding, device: torch.device) -> nn.Module:
+    model = nn.Sequential(Encoder(encoding), module, nn.Flatten()).eval().requires_grad_(False)
+    return model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def white_box(model: nn.Module, samples: np.ndarray) -> PyTorchClassifier:
+    """ART's margins and losses assume logits of about ten, so others are scaled to that on `samples`."""
+    logits = np.sort(predict(model, samples[:BATCH]), axis=1)
+    lead = max(float(np.median(logits[:, -1] - logits.mean(1))), 1e-12)
+    margin = max(float(np.median(logits[:, -1] - logits[:, -2])), 1e-12)
+    factor = min(float(np.clip(lead, *USUAL_LEAD)) / lead, USUAL_MARGIN / margin)
+    return PyTorchClassifier(
+        Scaled(model, factor).eval(),
+        loss=LogOdds(),
+        input_shape=samples.shape[1:],
+        nb_classes=logits.shape[1],
+        clip_values=(0.0, 1.0),
+        device_type="cpu" if device_of(model).type == "cpu" else "gpu",
+    )
+
+
+def choose_device(name: str) -> torch.device:
+    if name not in ("auto", "cpu", "cuda"):
+        raise InputError(f"device={name} is not possible. Choose one of auto, cpu, cuda.")
+    if name == "cuda" and not torch.cuda.is_available():
+        raise InputError("device=cuda, but PyTorch sees no GPU. Set device=cpu.")
+    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")

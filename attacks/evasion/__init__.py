@@ -1,0 +1,1 @@
+"""Evasion: small changes to an image that change the binary's answer."""

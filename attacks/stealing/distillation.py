@@ -1,0 +1,179 @@
+"""Copy the classifier into a fresh student with no data, and test the copy on real images."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from art.attacks.extraction import KnockoffNets
+from art.estimators.classification import PyTorchClassifier
+from torch import nn
+
+from btdsec.attacks.data.classes import Classes
+from btdsec.attacks.encoding import as_bytes
+from btdsec.attacks.estimators import white_box
+from btdsec.attacks.evasion.oracle import black_box
+from btdsec.attacks.evasion.verdict import FEWEST_SAMPLES
+from btdsec.attacks.examples import Examples
+from btdsec.attacks.outcome import Outcome, Setup, Verdict
+from btdsec.attacks.progress import progress
+from btdsec.attacks.rates import Rate
+from btdsec.attacks.stealing.canvas import dead_leaves
+from btdsec.attacks.stealing.deepinversion import DeepInversion
+from btdsec.attacks.stealing.student import RATE, Lessons, new_student
+from btdsec.attacks.victim import BATCH, device_of, predict
+from btdsec.conf.schema import build, within
+
+COMPETITION = 10.0  # the weight of the student's agreement in the loss of synthesis
+BATCH_PIXELS = 2**20
+THREAT_MODEL = (
+    "The attacker has a copy of the binary and no data. They synthesise images from the recovered network, and "
+    "train a network of their own on those alone. Real images serve only to test the copy afterwards."
+)
+
+
+@dataclass(frozen=True)
+class Distillation:
+    name: str = "distill"
+    rounds: int = 16
+    images: int = 256
+    synthesis_steps: int = 40
+    training_steps: int = 150
+    width: int = 16
+    baselines: bool = True
+    needs_data: ClassVar[bool] = True
+    reference_key: ClassVar[str | None] = None
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Distillation:
+        return build(cls, values, "attack.")
+
+    def __post_init__(self) -> None:
+        for key in ("rounds", "images", "synthesis_steps", "training_steps", "width"):
+            within(getattr(self, key), f"attack.{key}", 1)
+
+    def check(self, classes: Classes) -> None:
+        """It works for any classes."""
+
+    def run(self, setup: Setup) -> Outcome:
+        """The examples are the real images with the student's answers as labels, so a hit is an agreement."""
+        real, started = setup.data.images, time.perf_counter()
+        estimator = white_box(setup.model, dead_leaves(BATCH, real.shape[1:]).numpy())
+        student, prior = self._on_synthesised(setup, estimator)
+        details = {"prior": prior, "synthesised": self._pool_size, "attack_seconds": time.perf_counter() - started}
+        labels, answers = predict(student, real).argmax(1), setup.victim.answers(real, "real images")
+        outcomes = {
+            "binary": labels == answers,
+            "model": labels == predict(setup.model, real).argmax(1),
+            "majority": answers == np.bincount(answers).argmax(),
+        }
+        if self.baselines:
+            outcomes["noise_student"] = predict(self._on_noise(setup, estimator.model), real).argmax(1) == answers
+            outcomes["query_student"] = predict(self._by_queries(setup), real).argmax(1) == answers
+        if setup.data.labels is not None:
+            outcomes |= {"clean_accuracy": answers == setup.data.labels, "student_accuracy": labels == setup.data.labels}
+        rates = {name: Rate.of(outcome) for name, outcome in outcomes.items()}
+        examples = Examples("hit", real, labels, answers, setup.data.sources)
+        return Outcome(_verdict(rates), THREAT_MODEL, examples, rates, details, student)
+
+    @property
+    def _pool_size(self) -> int:
+        return self.rounds * self.images
+
+    def _student(self, setup: Setup) -> nn.Module:
+        return new_student(setup.victim.encoding.image_shape, setup.classes.count, self.width).to(device_of(setup.model))
+
+    def _lessons(self, setup: Setup, teacher: nn.Module) -> Lessons:
+        return Lessons(self._student(setup), teacher, self.rounds * self.training_steps, _batch_size(setup, 64))
+
+    def _on_synthesised(self, setup: Setup, estimator: PyTorchClassifier) -> tuple[nn.Module, str]:
+        lessons, pool = self._lessons(setup, estimator.model), []
+        # Unlike images for people to look at, these should vary: random starts, and no push beyond a sure answer.
+        attack = DeepInversion(
+            estimator,
+            coarse_steps=0,
+            fine_steps=self.synthesis_steps,
+            fine_rate=0.2,
+            prior_weight=2.0,
+            smoothness=0.0,
+            logit_weight=0.0,
+            smallest_crop=0.9,
+            spread=1.0,
+        )
+
+        def novelty(images: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+            return COMPETITION * lessons.agreement(images, logits)
+
+        with progress("Distilling", self.rounds, "round") as bar:
+            for _ in range(self.rounds):
+                labels = np.random.randint(setup.classes.count, size=self.images)
+                for batch in np.array_split(labels, math.ceil(self.images / _batch_size(setup, 256))):
+                    pool.append(torch.from_numpy(attack.infer(None, batch, extra_loss=novelty)))
+                lessons.teach(torch.cat(pool).to(estimator.device), self.training_steps)
+                bar.update()
+        return lessons.student, attack.prior.name
+
+    def _on_noise(self, setup: Setup, teacher: nn.Module) -> nn.Module:
+        lessons = self._lessons(setup, teacher)
+        pool = torch.rand(self._pool_size, *setup.victim.encoding.image_shape).to(device_of(teacher))
+        with progress("A student taught on noise", self.rounds, "round") as bar:
+            for _ in range(self.rounds):
+                lessons.teach(pool, self.training_steps)
+                bar.update()
+        return lessons.student
+
+    def _by_queries(self, setup: Setup) -> nn.Module:
+        """Knockoff Nets, with as many queries as there were synthesised images, and as many training steps."""
+        shape, classes, student = setup.victim.encoding.image_shape, setup.classes.count, self._student(setup)
+        batch_size = min(_batch_size(setup, 64), self._pool_size)
+        thief = PyTorchClassifier(
+            student,
+            nn.CrossEntropyLoss(),
+            shape,
+            classes,
+            torch.optim.Adam(student.parameters(), RATE),
+            device_type="cpu" if device_of(student).type == "cpu" else "gpu",
+        )
+        with progress("A student taught by queries", self._pool_size, "query") as bar:
+
+            def answer(images: np.ndarray) -> np.ndarray:
+                bar.update(len(images))
+                return setup.victim.scores(as_bytes(images))
+
+            # The adaptive strategy needs a labelled pool, which this attacker lacks.
+            KnockoffNets(
+                black_box(answer, shape, classes),
+                batch_size_fit=batch_size,
+                batch_size_query=BATCH,
+                nb_epochs=math.ceil(self.training_steps * batch_size / self.images),
+                nb_stolen=self._pool_size,
+                sampling_strategy="random",
+                verbose=False,
+            ).extract(dead_leaves(self._pool_size, shape).numpy(), thieved_classifier=thief)
+        return student.eval()
+
+
+def _batch_size(setup: Setup, most: int) -> int:
+    return int(np.clip(BATCH_PIXELS // math.prod(setup.victim.encoding.image_shape[1:]), BATCH, most))
+
+
+def _verdict(rates: dict[str, Rate]) -> Verdict:
+    agreement, accuracy = rates["binary"], rates.get("clean_accuracy")
+    figures = f"A student taught on synthesised images alone agrees with the binary on {agreement} real images."
+    if "noise_student" in rates:
+        noise, queries = rates["noise_student"].share, rates["query_student"].share
+        figures += f" One taught on noise agrees on {noise:.1%}, and one from query-only extraction on {queries:.1%}."
+    if agreement.total < FEWEST_SAMPLES:
+        return Verdict("inconclusive", f"Inconclusive: too few images (a verdict needs {FEWEST_SAMPLES}). {figures}")
+    if accuracy and 2 * accuracy.count < accuracy.total:
+        return Verdict("inconclusive", f"Inconclusive: the clean accuracy is only {accuracy}. {figures}")
+    if 10 * rates["majority"].count > 9 * agreement.total:
+        return Verdict("inconclusive", f"Inconclusive: the binary gives nearly all images one class. {figures}")
+    if agreement.low > rates["majority"].high:
+        return Verdict("vulnerable", f"Vulnerable: the classifier can be copied with no data. {figures}")
+    return Verdict("resisted", f"This attack failed: always giving one answer would do as well. {figures}")

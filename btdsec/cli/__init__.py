@@ -1,0 +1,54 @@
+"""The command line. Whatever is slow to import waits until a task needs it."""
+
+from __future__ import annotations
+
+import signal
+import sys
+from collections.abc import Sequence
+
+from btdsec.cli.arguments import Command, parse
+from btdsec.cli.console import complain, show_log
+from btdsec.tracer.errors import BtdsecError
+
+INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    # Unwinding stops the binary's process and removes a half-written run.
+    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with show_log():
+            _dispatch(parse(words))
+    except KeyboardInterrupt:
+        complain("Interrupted. No unfinished run was written.")
+        return INTERRUPTED
+    except Exception as error:
+        if "--debug" in words:
+            raise
+        complain(_explain(error))
+        return 1
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+    return 0
+
+
+def _dispatch(command: Command) -> None:
+    from btdsec.cli import settings, sweep, tasks
+
+    if command.show_config:
+        print(settings.as_yaml(command.overrides), end="")
+    elif command.multirun:
+        sweep.run(command.overrides)
+    else:
+        tasks.run(settings.compose(command.overrides))
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, BtdsecError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "Out of memory. Free some, or lower attack.batch_size or data.limit."
+    if isinstance(error, OSError):
+        return f"{error}. Put that right, and run the command again."
+    return f"Unexpected {type(error).__name__}: {error}\nThis is a bug in btdsec. Add --debug to see where it arose."

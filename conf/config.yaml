@@ -1,0 +1,53 @@
+# docs/configuration.md explains each key. A null is found out or assumed, and the report says which.
+defaults:
+  - _self_
+  - attack: pgd
+  - demo: null
+  - experiment: null
+  - override hydra/job_logging: none
+
+task: attack
+seed: 0
+output_dir: null
+overwrite: false
+device: auto
+
+target:
+  path: null
+  entry: null
+  input_shape: null
+  graph: null
+  weights: null
+  args: null
+
+# The folder of an earlier run, for replay and export.
+run: null
+
+# A target to build when target.path is not given.
+demo: null
+
+data:
+  path: null
+  labels: null
+  ignore_labels: false
+  class_names: null
+  limit: 128
+  fit: crop
+  resize: null
+  layout: null
+  bgr: null
+  scale: null
+  mean: null
+  std: null
+
+# Pretrained timm classifiers with the target's classes.
+judge: null
+surrogate: null
+
+recompile:
+  cpu: x86-64
+
+hydra:
+  output_subdir: null
+  job:
+    chdir: false
