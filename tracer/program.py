@@ -35,6 +35,7 @@ class Image:
     segments: tuple[Segment, ...]
     imports: dict[int, str]  # a call that lands on one of these addresses is a call to that library function
     base: int = 0  # subtract it to get the address that a disassembler shows for the file
+    soft_float: bool = False  # 32-bit ARM only: floats are passed to functions in core registers
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +67,7 @@ class Frame:
     arguments: tuple[int, ...]  # integers and pointers, in the C calling convention's order
     addresses: tuple[int, ...]  # where each of the call's inputs, then each of its outputs, lies
     memory: tuple[Segment, ...] = ()  # the structures that the arguments point to, without tensor contents
+    movable: bool = False  # the code finds each tensor only through a pointer to its start in `arguments` or `memory`
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,107 @@
+"""A Relax module: follow its graph once, with shapes in place of tensors, and note each kernel call."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from btdsec.tracer import limits
+from btdsec.tracer.errors import InputError, UnsupportedError
+from btdsec.tracer.formats.elf import Elf
+from btdsec.tracer.formats.reader import Reader, printable
+from btdsec.tracer.formats.tvm.builtins import Parameter, Runtime, resolved
+from btdsec.tracer.formats.tvm.bytecode import Executable, Function, Kind, read_executable
+from btdsec.tracer.formats.tvm.packed import PackedCalls
+from btdsec.tracer.formats.tvm.serial import embedded, read_modules
+from btdsec.tracer.memory import without
+from btdsec.tracer.program import Program, View
+from btdsec.tracer.target import Target
+
+PREFIX = "__tvm_ffi_"
+MODULES = PREFIX + "_library_bin"
+CALL, RETURN, GOTO = 1, 2, 3
+REGISTER, IMMEDIATE, CONSTANT, FUNCTION = range(4)
+VALUE_BITS = 56
+
+
+def claims(elf: Elf) -> bool:
+    return MODULES in elf.symbols
+
+
+def load(elf: Elf, target: Target) -> Program:
+    return load_module(elf, target, elf.symbols, "TVM Relax library")
+
+
+def load_module(elf: Elf, target: Target, symbols: Mapping[str, int], format: str) -> Program:
+    reader = embedded(elf, symbols[MODULES])
+    modules = read_modules(reader)
+    if set(modules) != {"relax.VMExecutable"}:
+        kinds = printable(", ".join(modules))
+        raise UnsupportedError(f"{elf.path} holds TVM modules of the kinds [{kinds}]. Use a Relax build for a CPU.")
+    executable = read_executable(Reader(modules["relax.VMExecutable"], reader.what))
+    kernels = {name.removeprefix(PREFIX): address for name, address in symbols.items() if name.startswith(PREFIX)}
+    image = without(elf.image, range(symbols[MODULES], symbols[MODULES] + len(reader.data)))
+    runtime = Runtime(kernels, PackedCalls(image, legacy=False))
+    main = _main(executable, target)
+    count = limits.TABLE_LENGTH.check(main.parameters)
+    parameters = [Parameter(None if i else target.input_shape) for i in range(count)]
+    try:
+        outputs = tuple(_flatten(Interpreter(executable, runtime).invoke(main, list(parameters), 0), 0))
+    except (TypeError, LookupError, ValueError, AttributeError, struct.error) as cause:
+        # Bytecode is untyped, so damage shows as a builtin that gets the wrong arguments.
+        raise reader.damaged(f"its graph is inconsistent ({printable(str(cause))})") from cause
+    inputs = tuple(parameter.view() for parameter in parameters)
+    return Program(elf.path, format, image, tuple(runtime.calls.calls), inputs, outputs)
+
+
+def _main(executable: Executable, target: Target) -> Function:
+    graphs = {function.name: function for function in executable.functions if function.kind != Kind.PACKED}
+    name = target.entry if target.entry is not None else next(iter(graphs)) if len(graphs) == 1 else "main"
+    if name not in graphs:
+        raise InputError(f"The module's graphs are [{printable(', '.join(graphs))}]. Choose one with target.entry.")
+    return graphs[str(name)]
+
+
+def _flatten(value: Any, depth: int) -> Iterator[View]:
+    if isinstance(value, list):
+        for item in value:
+            yield from _flatten(item, limits.GRAPH_DEPTH.check(depth + 1))
+    elif isinstance(view := resolved(value), View):
+        yield view
+
+
+class Interpreter:
+    def __init__(self, executable: Executable, runtime: Runtime) -> None:
+        self.executable, self.runtime, self.steps = executable, runtime, 0
+
+    def invoke(self, function: Function, arguments: list[Any], depth: int) -> Any:
+        if function.kind == Kind.PACKED:
+            return self.runtime.call(function.name, arguments)
+        return self._interpret(function, arguments, limits.GRAPH_DEPTH.check(depth + 1))
+
+    def _interpret(self, function: Function, arguments: list[Any], depth: int) -> Any:
+        registers, counter, words = dict(enumerate(arguments)), function.start, self.executable.words
+        while True:
+            self.steps = limits.GRAPH_STEPS.check(self.steps + 1)
+            at = self.executable.offsets[counter]
+            if words[at] == RETURN:
+                return registers[words[at + 1]]
+            if words[at] == GOTO:
+                counter += words[at + 1]
+            elif words[at] == CALL:
+                result, callee, count = words[at + 1 : at + 4]
+                values = [self._operand(word, registers) for word in words[at + 4 : at + 4 + count]]
+                registers[result] = self.invoke(self.executable.functions[callee], values, depth)
+                counter += 1
+            else:
+                raise UnsupportedError("The graph branches on its data. Only a fixed sequence of layers is recovered.")
+
+    def _operand(self, word: int, registers: dict[int, Any]) -> Any:
+        sign = 1 << VALUE_BITS - 1
+        kind, value = word >> VALUE_BITS & 0xFF, (word + sign) % (2 * sign) - sign
+        if kind == REGISTER:
+            return registers.get(value)
+        if kind == CONSTANT:
+            return self.executable.constants[value]
+        return self.executable.functions[value].name if kind == FUNCTION else value

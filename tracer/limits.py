@@ -1,0 +1,44 @@
+"""The limits of loading and running. Each lies well above what VGG16 needs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from btdsec.tracer.errors import LimitError
+
+MIB, GIB = 1 << 20, 1 << 30
+
+
+@dataclass(frozen=True)
+class Limit:
+    name: str
+    maximum: int
+    unit: str
+
+    def check(self, amount: int) -> int:
+        if amount > self.maximum:
+            raise self.passed(amount)
+        return amount
+
+    def passed(self, amount: int | None = None) -> LimitError:
+        found = "" if amount is None else f" ({amount:,})"
+        return LimitError(
+            f"The {self.name}{found} is over the limit of {self.maximum:,} {self.unit}. "
+            "Check that the file is intact and holds one network of fixed size."
+        )
+
+
+FILE_SIZE = Limit("file size", 8 * GIB, "bytes")
+IMAGE_SIZE = Limit("size of the loaded image", 8 * GIB, "bytes")
+TABLE_LENGTH = Limit("length of a table in the file", 1_000_000, "entries")
+GRAPH_SIZE = Limit("size of the graph description", 64 * MIB, "bytes")
+TENSOR_SIZE = Limit("size of a tensor", 2 * GIB, "bytes")
+TENSOR_RANK = Limit("rank of a tensor", 16, "axes")
+GRAPH_STEPS = Limit("length of the graph's program", 1_000_000, "steps")
+GRAPH_DEPTH = Limit("nesting of the graph's functions", 64, "levels")
+KERNEL_CALLS = Limit("number of kernel calls", 20_000, "calls")
+TRACED_INSTRUCTIONS = Limit("emulated start-up code", 200_000_000, "instructions")
+TENSOR_MEMORY = Limit("memory for all tensors", 16 * GIB, "bytes")
+HEAP_SIZE = Limit("memory that the binary allocates", 2 * GIB, "bytes")
+NATIVE_SECONDS = Limit("time of one native run", 300, "seconds")
+EMULATED_SECONDS = Limit("time of one emulated run", 1800, "seconds")

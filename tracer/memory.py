@@ -1,0 +1,83 @@
+"""Reading an image, and finding room beside it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from btdsec.tracer.errors import InputError, LimitError
+from btdsec.tracer.program import RESERVED, Image, Isa, Segment
+
+PAGE = 0x1000
+GAP = 0x1_0000  # between neighbours, so that an overrun touches nothing else
+STUB_SIZE = 0x40  # between the addresses of two imports: room for a runner to put a routine there
+
+
+def align(value: int, unit: int) -> int:
+    return -(-value // unit) * unit
+
+
+def pointer_size(isa: Isa) -> int:
+    return 4 if isa == "arm" else 8
+
+
+def segment_at(segments: Iterable[Segment], address: int) -> Segment | None:
+    return next((segment for segment in segments if segment.address <= address < segment.end), None)
+
+
+def bytes_from(image: Image, address: int) -> np.ndarray:
+    """Everything from `address` to the end of its segment."""
+    segment = segment_at(image.segments, address)
+    if segment is None:
+        raise InputError(f"The file is damaged: it refers to {address - image.base:#x}, which it does not hold.")
+    return segment.data[address - segment.address :]
+
+
+def is_code(image: Image, address: int) -> bool:
+    segment = segment_at(image.segments, address)
+    return segment is not None and segment.executable
+
+
+def without(image: Image, hole: range) -> Image:
+    """The image less a span that no kernel reads, so that nobody has to copy it."""
+    segments = []
+    for segment in image.segments:
+        before = segment.data[: max(hole.start - segment.address, 0)]
+        after = segment.data[max(hole.stop - segment.address, 0) :]
+        segments += [replace(segment, data=before), replace(segment, address=segment.end - len(after), data=after)]
+    return replace(image, segments=tuple(segment for segment in segments if len(segment.data)))
+
+
+def merge(spans: Iterable[range], unit: int = PAGE) -> list[range]:
+    """The fewest aligned spans that cover the given ones."""
+    merged: list[range] = []
+    for span in sorted(filter(None, spans), key=lambda span: span.start):
+        start, stop = span.start // unit * unit, align(span.stop, unit)
+        if merged and start <= merged[-1].stop:
+            start, stop = merged[-1].start, max(stop, merged.pop().stop)
+        merged.append(range(start, stop))
+    return merged
+
+
+class AddressSpace:
+    """Hands out addresses that neither the image, its imports nor the summariser use."""
+
+    def __init__(self, image: Image, taken: Iterable[range] = ()) -> None:
+        self.taken = [range(segment.address, segment.end) for segment in image.segments]
+        self.taken += [range(address, address + STUB_SIZE) for address in image.imports]
+        self.taken = merge([*self.taken, RESERVED, *taken], GAP)
+        # A native child's own program and heap may lie anywhere in the first gigabytes.
+        self.window = range(0x1000_0000, RESERVED.start) if image.isa == "arm" else range(1 << 36, 1 << 39)
+
+    def allocate(self, size: int) -> int:
+        address = self.window.start
+        for span in self.taken:
+            if address + size + GAP <= span.start:
+                break
+            address = max(address, span.stop + GAP)
+        if address + size > self.window.stop:
+            raise LimitError(f"{size:,} more bytes pass the limit of the processor's address space.")
+        self.taken = merge([*self.taken, range(address, address + size + GAP)], GAP)
+        return address

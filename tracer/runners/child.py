@@ -1,0 +1,187 @@
+"""The confined child. It runs as a script on the bare standard library, and locks itself in before any foreign code.
+
+Requests come as JSON lines on its input. Each is answered with one REPLY on its output.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import json
+import os
+import resource
+import signal
+import struct
+import sys
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any
+
+REPLY = struct.Struct("<3Q")  # a status, the program counter, the faulting address
+DONE, UNCONFINABLE, ADDRESS_TAKEN = 0, 1000, 1001  # any other status is a signal's number
+STACK_SIZE = 256 << 20
+
+# x86-64 system call numbers: memory, locks, signals, time, and the descriptors that are already open.
+COMPUTING = {
+    "read": 0, "write": 1, "mmap": 9, "mprotect": 10, "munmap": 11, "brk": 12, "rt_sigprocmask": 14,
+    "rt_sigreturn": 15, "sched_yield": 24, "mremap": 25, "exit": 60, "futex": 202, "restart_syscall": 219,
+    "clock_gettime": 228, "exit_group": 231,
+}  # fmt: skip
+# What the dynamic loader and qemu-user need besides. Landlock decides which files they may open.
+EMULATING = {
+    "close": 3, "fstat": 5, "lseek": 8, "rt_sigaction": 13, "pread64": 17, "writev": 20, "nanosleep": 35,
+    "getpid": 39, "execve": 59, "uname": 63, "getrlimit": 97, "sysinfo": 99, "getuid": 102, "getgid": 104,
+    "geteuid": 107, "getegid": 108, "sigaltstack": 131, "arch_prctl": 158, "gettid": 186, "set_tid_address": 218,
+    "clock_nanosleep": 230, "openat": 257, "newfstatat": 262, "set_robust_list": 273, "getrandom": 318,
+}  # fmt: skip
+SYS_CLONE, SYS_SECCOMP, SYS_CLONE3, CLONE_THREAD = 56, 317, 435, 0x10000
+SYS_LANDLOCK_CREATE, SYS_LANDLOCK_ADD, SYS_LANDLOCK_RESTRICT = 444, 445, 446
+PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_SET_NO_NEW_PRIVS = 1, 4, 38
+MAP_SHARED, MAP_FIXED_NOREPLACE = 1, 0x100000
+M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
+
+libc = ctypes.CDLL(None, use_errno=True)
+word = ctypes.c_uint64
+Function = ctypes.CFUNCTYPE(ctypes.c_int, *[word] * 8)
+Task = ctypes.CFUNCTYPE(ctypes.c_int, word, ctypes.c_void_p, word)
+
+
+def reply(status: int, counter: int = 0, address: int = 0) -> None:
+    os.write(1, REPLY.pack(status, counter, address))
+
+
+def checked(result: int) -> int:
+    if result < 0:
+        reply(UNCONFINABLE, 0, ctypes.get_errno())
+        os._exit(1)
+    return result
+
+
+def system_call(number: int, *arguments: Any) -> int:
+    return checked(libc.syscall(*(word(a) if isinstance(a, int) else a for a in (number, *arguments))))
+
+
+def prctl(option: int, value: int) -> None:
+    checked(libc.prctl(option, word(value), word(0), word(0), word(0)))
+
+
+def limit_resources(parent: int, memory: int) -> None:
+    prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+    prctl(PR_SET_NO_NEW_PRIVS, 1)
+    for which, amount in ((resource.RLIMIT_AS, memory), (resource.RLIMIT_CORE, 0), (resource.RLIMIT_FSIZE, 0)):
+        ceiling = resource.getrlimit(which)[1]
+        resource.setrlimit(which, (amount if ceiling == resource.RLIM_INFINITY else min(amount, ceiling),) * 2)
+
+
+def allow_only(calls: dict[str, int], *, threads: bool = False) -> None:
+    """A seccomp filter on every thread. Any other system call fails with EPERM."""
+    load, equals, has_bits, give = 0x20, 0x15, 0x45, 0x06
+    allow, refuse, kill = 0x7FFF_0000, 0x0005_0000, 0x8000_0000
+    rows = [(load, 0, 0, 4), (equals, 1, 0, 0xC000_003E), (give, 0, 0, kill), (load, 0, 0, 0)]  # x86-64 calls only
+    for number in calls.values():
+        rows += [(equals, 0, 1, number), (give, 0, 0, allow)]
+    if threads:  # A filter cannot see clone3's flags, so the C library is sent back to clone.
+        rows += [(equals, 0, 1, SYS_CLONE3), (give, 0, 0, refuse | errno.ENOSYS)]
+        rows += [(equals, 0, 3, SYS_CLONE), (load, 0, 0, 16), (has_bits, 0, 1, CLONE_THREAD), (give, 0, 0, allow)]
+    rows.append((give, 0, 0, refuse | errno.EPERM))
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *row) for row in rows))
+    if system_call(SYS_SECCOMP, 1, 1, struct.pack("HP", len(rows), ctypes.addressof(code))):
+        checked(-1)  # a thread could not be included
+
+
+def read_only(paths: list[str]) -> None:
+    """A Landlock domain that can read and execute the files below `paths`, and touch no others."""
+    every_right, execute_and_read = (1 << 13) - 1, 0b101
+    ruleset = system_call(SYS_LANDLOCK_CREATE, struct.pack("Q", every_right), 8, 0)
+    for path in paths:
+        system_call(SYS_LANDLOCK_ADD, ruleset, 1, struct.pack("<Qi", execute_and_read, os.open(path, os.O_PATH)), 0)
+    system_call(SYS_LANDLOCK_RESTRICT, ruleset, 0)
+
+
+class Pool:
+    """TVMBackendParallelLaunch. ctypes lets go of the interpreter's lock while a task runs."""
+
+    def __init__(self, size: int) -> None:
+        self.queues: list[SimpleQueue[Callable[[], int]]] = [SimpleQueue() for _ in range(size - 1)]
+        self.results: SimpleQueue[int] = SimpleQueue()
+        self.barrier, self.busy = threading.Barrier(size), False
+        for queue in self.queues:
+            threading.Thread(target=self._work, args=(queue,), daemon=True).start()
+
+    def _work(self, queue: SimpleQueue[Callable[[], int]]) -> None:
+        while True:
+            self.results.put(queue.get()())
+
+    def launch(self, body: int, closure: int, _tasks: int) -> int:
+        if self.busy:
+            return int(Task(body)(0, struct.pack("QQ", 0, 1), closure))
+        self.busy, task, group = True, Task(body), struct.pack("QQ", 0, len(self.queues) + 1)
+        for index, queue in enumerate(self.queues, start=1):
+            queue.put(lambda index=index: task(index, group, closure))  # type: ignore[misc]
+        statuses = [task(0, group, closure), *(self.results.get() for _ in self.queues)]
+        self.busy = False
+        return int(min(statuses))
+
+    def wait(self, *_: int) -> int:
+        self.barrier.wait()
+        return 0
+
+
+def on_crash(number: int, details: int, context: int) -> int:
+    reply(number, word.from_address(context + 168).value, word.from_address(details + 16).value)  # RIP, si_addr
+    os._exit(1)
+
+
+def map_regions(file: int, regions: list[list[int]]) -> None:
+    libc.mmap.restype, libc.mmap.argtypes = word, [word] * 6
+    for address, size, protection, offset in regions:
+        if libc.mmap(address, size, protection, MAP_SHARED | MAP_FIXED_NOREPLACE, file, offset) != address:
+            reply(ADDRESS_TAKEN, 0, address)
+            os._exit(1)
+
+
+def serve() -> None:
+    for line in sys.stdin.buffer:
+        for entry, arguments in json.loads(line):
+            Function(entry)(*arguments, *[0] * (8 - len(arguments)))
+        reply(DONE)
+    os._exit(0)
+
+
+def run_natively(plan: dict[str, Any]) -> None:
+    for option, value in ((M_ARENA_MAX, 1), (M_MMAP_MAX, 0), (M_TRIM_THRESHOLD, 1 << 30)):
+        libc.mallopt(option, value)  # workspaces come and go with every kernel: keep their pages
+    threading.stack_size(STACK_SIZE)
+    pool, callback = Pool(plan["threads"]), ctypes.CFUNCTYPE(ctypes.c_int, word, word, word)
+    own = {"launch": callback(pool.launch), "wait": callback(pool.wait), "crash": callback(on_crash)}
+    pointers = {name: ctypes.cast(function, ctypes.c_void_p).value for name, function in own.items()}
+    for offset, name in plan["slots"]:
+        pointer = pointers.get(name) or ctypes.cast(libc[name], ctypes.c_void_p).value
+        os.pwrite(plan["file"], struct.pack("Q", pointer), offset)
+    map_regions(plan["file"], plan["regions"])
+    os.close(plan["file"])
+    for number in (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP):
+        libc.sigaction(number, struct.pack("Q128xi12x", pointers["crash"], 4), None)  # SA_SIGINFO
+    # The requests' thread starts before the filter forbids new threads, and gets no request until the reply.
+    threading.Thread(target=serve).start()
+    limit_resources(plan["parent"], plan["memory"])
+    prctl(PR_SET_DUMPABLE, 0)
+    allow_only(COMPUTING)
+    reply(DONE)
+    threading.Event().wait()
+
+
+def run_qemu(plan: dict[str, Any]) -> None:
+    limit_resources(plan["parent"], plan["memory"])
+    read_only(plan["readable"])
+    allow_only(COMPUTING | EMULATING, threads=True)
+    reply(DONE)
+    os.execve(plan["command"][0], plan["command"], {})
+
+
+if __name__ == "__main__":
+    request = json.loads(sys.stdin.buffer.readline())
+    (run_qemu if "command" in request else run_natively)(request)

@@ -1,0 +1,186 @@
+"""The library functions that kernels may call, and their behaviour for emulated code."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Protocol
+
+from btdsec.tracer import limits
+from btdsec.tracer.errors import RunError
+from btdsec.tracer.memory import align, pointer_size
+from btdsec.tracer.runners.machine import missing_import
+from btdsec.tracer.runners.space import Space
+
+UNARY = (
+    "exp exp2 expm1 log log2 log10 log1p sqrt cbrt tanh sinh cosh erf erfc sin cos tan asin acos atan "
+    "asinh acosh atanh fabs floor ceil round rint nearbyint trunc"
+)
+BINARY = "pow fmod fmax fmin atan2 hypot copysign"
+# name: (struct format of its operands, their number)
+MATH = {
+    name + suffix: (suffix or "d", arity)
+    for arity, names in enumerate((UNARY, BINARY, "fma"), start=1)
+    for name in names.split()
+    for suffix in ("f", "")
+}
+ERROR_REPORTERS = ("TVMAPISetLastError", "TVMFFIErrorSetRaised")
+
+
+def plain_name(name: str) -> str:
+    """`__expf_finite` and `__memcpy_chk` act as `expf` and `memcpy` do."""
+    if name.startswith("__aeabi_mem"):
+        return name.rstrip("48")
+    return name.removesuffix("_finite").removesuffix("_chk").removeprefix("__") if name.startswith("__") else name
+
+
+@cache
+def host_math(name: str) -> Callable[..., float]:
+    kind, arity = MATH[name]
+    number = ctypes.c_float if kind == "f" else ctypes.c_double
+    return ctypes.CFUNCTYPE(number, *[number] * arity)((name, ctypes.CDLL(None)))
+
+
+class Registers(Protocol):
+    """A processor stopped on the first instruction of a function. It returns to the caller unless told to jump."""
+
+    def argument(self, index: int) -> int: ...
+
+    def set_argument(self, index: int, value: int) -> None: ...
+
+    def set_result(self, value: int) -> None: ...
+
+    def float_bits(self, index: int, size: int) -> int: ...
+
+    def set_float_bits(self, index: int, size: int, bits: int) -> None: ...
+
+    def jump(self, address: int) -> None: ...
+
+
+class Heap:
+    def __init__(self, span: range) -> None:
+        self.span, self.top = span, span.start
+        self.sizes: dict[int, int] = {}
+        self.spare: dict[int, list[int]] = defaultdict(list)
+
+    def allocate(self, size: int) -> int:
+        size = align(size + 1, 64)
+        if self.spare[size]:
+            address = self.spare[size].pop()
+        elif self.top + size > self.span.stop:
+            raise limits.HEAP_SIZE.passed(self.top + size - self.span.start)
+        else:
+            address, self.top = self.top, self.top + size
+        self.sizes[address] = size
+        return address
+
+    def free(self, address: int) -> int:
+        if address in self.sizes:
+            self.spare[self.sizes.pop(address)].append(address)
+        return 0
+
+
+class Library:
+    """Serves an emulated binary's imports. It touches nothing but the binary's own memory."""
+
+    def __init__(self, space: Space, heap: range) -> None:
+        self.space, self.heap, self.width = space, Heap(heap), pointer_size(space.image.isa)
+        self.one_task = self.heap.allocate(16)  # a TVMParallelGroupEnv: a handle, then the number of tasks
+        space.write(self.one_task + self.width, b"\1")
+        allocate, free = self.heap.allocate, self.heap.free
+        # name: (behaviour, the positions of the arguments that it takes)
+        table: dict[str, tuple[Callable[..., int], tuple[int, ...]]] = {
+            "memcpy": (self._copy, (0, 1, 2)),
+            "memmove": (self._copy, (0, 1, 2)),
+            "memset": (self._fill, (0, 2, 1)),
+            "bzero": (self._fill, (0, 1)),
+            "__aeabi_memcpy": (self._copy, (0, 1, 2)),
+            "__aeabi_memmove": (self._copy, (0, 1, 2)),
+            "__aeabi_memset": (self._fill, (0, 1, 2)),
+            "__aeabi_memclr": (self._fill, (0, 1)),
+            "malloc": (allocate, (0,)),
+            "calloc": (lambda count, size: self._fill(allocate(count * size), count * size), (0, 1)),
+            "aligned_alloc": (allocate, (1,)),
+            "memalign": (allocate, (1,)),
+            "posix_memalign": (self._allocate_into, (0, 2)),
+            "free": (free, (0,)),
+            "TVMBackendAllocWorkspace": (allocate, (2,)),
+            "TVMBackendFreeWorkspace": (free, (2,)),
+            "TVMBackendParallelBarrier": (lambda: 0, ()),
+        }
+        self.functions: dict[str, Callable[[Registers], None]] = {
+            name: partial(self._integers, *row) for name, row in table.items()
+        }
+        self.functions |= {name: partial(self._math, name) for name in MATH}
+        self.functions["TVMBackendParallelLaunch"] = self._launch
+        for name in ("idiv", "uidiv", "idivmod", "uidivmod"):
+            self.functions[f"aeabi_{name}"] = partial(_divide, signed=name[0] == "i")
+
+    def serve(self, name: str, registers: Registers) -> None:
+        function = self.functions.get(plain_name(name))
+        if function is None and name.startswith(ERROR_REPORTERS):
+            raise rejection()
+        if function is None:
+            raise missing_import(name)
+        function(registers)
+
+    def _integers(self, behaviour: Callable[..., int], positions: tuple[int, ...], registers: Registers) -> None:
+        registers.set_result(behaviour(*map(registers.argument, positions)))
+
+    def _math(self, name: str, registers: Registers) -> None:
+        kind, arity = MATH[name]
+        size, soft = struct.calcsize(kind), self.space.image.soft_float
+        operands = [get_float(registers, index, size, soft) for index in range(arity)]
+        set_float(registers, 0, size, soft, host_math(name)(*operands))
+
+    def _copy(self, target: int, source: int, size: int) -> int:
+        if size:
+            self.space.view(target, size)[:] = self.space.view(source, size)
+        return target
+
+    def _fill(self, target: int, size: int, byte: int = 0) -> int:
+        if size:
+            self.space.view(target, size)[:] = byte & 0xFF
+        return target
+
+    def _allocate_into(self, pointer: int, size: int) -> int:
+        self.space.write(pointer, self.heap.allocate(size).to_bytes(self.width, "little"))
+        return 0
+
+    def _launch(self, registers: Registers) -> None:
+        body, closure = registers.argument(0), registers.argument(1)
+        for index, value in enumerate((0, self.one_task, closure)):
+            registers.set_argument(index, value)
+        registers.jump(body)
+
+
+def rejection() -> RunError:
+    return RunError("A kernel rejected its arguments. Check that the graph and the parameters belong to this library.")
+
+
+def get_float(registers: Registers, index: int, size: int, soft: bool) -> float:
+    if soft:
+        bits = sum(registers.argument(index * size // 4 + word) << 32 * word for word in range(size // 4))
+    else:
+        bits = registers.float_bits(index, size)
+    return float(struct.unpack("<f" if size == 4 else "<d", bits.to_bytes(size, "little"))[0])
+
+
+def set_float(registers: Registers, index: int, size: int, soft: bool, value: float) -> None:
+    bits = int.from_bytes(struct.pack("<f" if size == 4 else "<d", value), "little")
+    if not soft:
+        registers.set_float_bits(index, size, bits)
+        return
+    for word in range(size // 4):
+        registers.set_argument(index * size // 4 + word, bits >> 32 * word & 0xFFFF_FFFF)
+
+
+def _divide(registers: Registers, *, signed: bool) -> None:
+    """The ARM run-time ABI returns the quotient in r0 and the remainder in r1."""
+    a, b = (ctypes.c_int32(value).value if signed else value for value in map(registers.argument, (0, 1)))
+    quotient = int(a / b) if b else 0
+    registers.set_argument(0, quotient & 0xFFFF_FFFF)
+    registers.set_argument(1, (a - quotient * b) & 0xFFFF_FFFF)

@@ -1,0 +1,49 @@
+"""What every way of executing code offers, and how each reports a failure."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from btdsec.tracer.errors import RunError, UnsupportedError
+from btdsec.tracer.program import Image
+
+Step = tuple[int, tuple[int, ...]]  # a function's address, and its integer arguments
+
+
+class Machine(Protocol):
+    def execute(self, steps: Sequence[Step]) -> None: ...
+
+    def abort(self) -> None:
+        """From any thread: make `execute` fail soon."""
+
+    def close(self) -> None: ...
+
+
+class UnconfinableError(RunError):
+    """This host cannot confine a child process."""
+
+
+def aborted() -> RunError:
+    return RunError("The run was stopped before it finished.")
+
+
+def missing_import(name: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"The binary calls {name}, which is neither in the file nor a known C library function. "
+        "Use a build that links it in."
+    )
+
+
+def bad_access(image: Image, counter: int, address: int) -> RunError:
+    return RunError(
+        f"The binary crashed: the instruction at {counter - image.base:#x} used the unmapped or protected "
+        f"address {address:#x}. Check target.entry and target.input_shape."
+    )
+
+
+def bad_instruction(image: Image, counter: int, processor: str) -> RunError:
+    return RunError(
+        f"{processor} cannot execute the instruction at {counter - image.base:#x}. "
+        "`btdsec inspect` lists the extensions that the binary needs; use a machine that has them."
+    )
