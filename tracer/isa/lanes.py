@@ -1,0 +1,70 @@
+"""A vector register is a list of 32-bit words. These functions see it as lanes of another width."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from btdsec.tracer.isa.conditions import below, is_zero, less
+from btdsec.tracer.summary.values import Node, Value, add, apply, negation, sext, sub, zext
+from btdsec.tracer.summary.words import deposit, field, high, join
+
+Words = list[Value]
+
+
+def split(words: Words, bits: int) -> list[Value]:
+    if bits == 32:
+        return list(words)
+    if bits == 64:
+        return [join(low, upper) for low, upper in zip(words[::2], words[1::2], strict=True)]
+    return [field(word, shift, bits) for word in words for shift in range(0, 32, bits)]
+
+
+def pack(lanes: list[Value], bits: int) -> Words:
+    if bits == 32:
+        return lanes
+    if bits == 64:
+        return [word for lane in lanes for word in (lane, high(lane))]
+    count = 32 // bits
+    return [_word(lanes[i : i + count], bits) for i in range(0, len(lanes), count)]
+
+
+def _word(lanes: list[Value], bits: int) -> Value:
+    first = lanes[0]
+    if isinstance(first, Node) and first.op == "field":  # a float that a byte shuffle moved whole stays a float
+        fields = [lane.args if isinstance(lane, Node) and lane.op == "field" else None for lane in lanes]
+        if fields == [(first.args[0], shift, bits) for shift in range(0, 32, bits)]:
+            return first.args[0]
+    word: Value = 0
+    for i, lane in enumerate(lanes):
+        word = deposit(word, lane, i * bits, bits)
+    return word
+
+
+def mask(condition: Value) -> Value:
+    return apply("select", condition, -1, 0)
+
+
+def clamp(value: Value, lowest: int, highest: int) -> Value:
+    return apply(
+        "select", apply("lt", value, lowest), lowest, apply("select", apply("lt", highest, value), highest, value)
+    )
+
+
+# Operations on two integer lanes of a given width
+INTEGER: dict[str, Callable[[Value, Value, int], Value]] = {
+    "add": lambda a, b, bits: add(a, b),
+    "sub": lambda a, b, bits: sub(a, b),
+    "mul": lambda a, b, bits: apply("mul", a, b),
+    "eq": lambda a, b, bits: mask(is_zero(sub(a, b), bits)),
+    "gt": lambda a, b, bits: mask(less(b, a, bits)),
+    "ge": lambda a, b, bits: mask(negation(less(a, b, bits))),
+    "hi": lambda a, b, bits: mask(below(b, a, bits)),
+    "hs": lambda a, b, bits: mask(negation(below(a, b, bits))),
+    "mins": lambda a, b, bits: apply("select", less(a, b, bits), a, b),
+    "maxs": lambda a, b, bits: apply("select", less(a, b, bits), b, a),
+    "minu": lambda a, b, bits: apply("select", below(a, b, bits), a, b),
+    "maxu": lambda a, b, bits: apply("select", below(a, b, bits), b, a),
+    "shl": lambda a, n, bits: apply("shl", a, zext(n, bits)),
+    "shr": lambda a, n, bits: apply("shr", zext(a, bits), zext(n, bits)),
+    "sar": lambda a, n, bits: apply("sar", sext(a, bits), zext(n, bits)),
+}

@@ -1,0 +1,94 @@
+"""x86-64 with SSE, AVX2 and FMA, under the System V ABI."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import capstone
+
+from btdsec.tracer.isa.base import Flow, Instruction, InstructionSet
+from btdsec.tracer.isa.x86 import scalar, shuffles, vector
+from btdsec.tracer.isa.x86.operands import Immediate, Register, parse
+from btdsec.tracer.program import Image
+from btdsec.tracer.summary.machine import Machine
+from btdsec.tracer.summary.values import Value
+
+ARGUMENTS = ("rdi", "rsi", "rdx", "rcx", "r8", "r9")
+_PACKED = shuffles.HANDLERS | vector.HANDLERS
+HANDLERS = scalar.HANDLERS | _PACKED | {f"v{name}": handler for name, handler in _PACKED.items()}
+_HINTS = ("bnd ", "notrack ", "repz ")
+_TRAPS = ("ud2", "int3", "hlt")
+WINDOW = 1024  # bytes decoded at once
+
+
+def _trap(m: Machine, i: Instruction) -> None:
+    m.guard = False
+
+
+def _instruction(address: int, size: int, mnemonic: str, text: str) -> Instruction:
+    following = address + size
+    if mnemonic.startswith(_HINTS):
+        mnemonic = mnemonic.partition(" ")[2]
+    if mnemonic in _TRAPS:
+        return Instruction(address, following, mnemonic, (), _trap, Flow.RETURN)
+    try:
+        operands = tuple([parse(part, following if "rip" in part else 0) for part in text.split(", ") if part])
+        instruction = Instruction(address, following, mnemonic, operands, HANDLERS[mnemonic])
+    except (KeyError, ValueError):
+        return Instruction.unknown(address, f"{mnemonic} {text}")
+    if mnemonic == "ret":
+        instruction.flow = Flow.RETURN
+    elif mnemonic[0] == "j" and isinstance(operands[0], Immediate):
+        instruction.flow, instruction.target = Flow.JUMP if mnemonic == "jmp" else Flow.BRANCH, operands[0].number
+    elif mnemonic == "jmp":
+        instruction.flow = Flow.INDIRECT
+    elif mnemonic in ("add", "sub") and isinstance(operands[0], Register) and operands[0].name != "rsp":
+        instruction.steps = operands[0].name
+    return instruction
+
+
+class Isa(InstructionSet):
+    address_bits = 64
+
+    def __init__(self, image: Image) -> None:
+        super().__init__(image)
+        self._capstone = capstone.Cs(capstone.CS_ARCH_X86, capstone.CS_MODE_64)
+        self._decoded: dict[int, tuple[int, int, str, str]] = {}
+
+    def decode(self, address: int) -> Instruction:
+        if address not in self._decoded:
+            self._decoded |= {row[0]: row for row in self._capstone.disasm_lite(self.code(address, WINDOW), address)}
+        row = self._decoded.get(address)
+        return _instruction(*row) if row else Instruction.unknown(address, self.code(address, 8).hex(" "))
+
+    def holds_pointers(self, register: str) -> bool:
+        return register[0] == "r"
+
+    def begin(self, machine: Machine, stack: int, arguments: Sequence[Value]) -> None:
+        machine.state.update(zip(ARGUMENTS, arguments, strict=False))
+        spilled = arguments[len(ARGUMENTS) :]
+        machine.state["rsp"] = stack - 8 * (len(spilled) % 2)
+        for value in (*reversed(spilled), 0):
+            scalar.push(machine, value)
+
+    def invoke(self, machine: Machine, function: Value, arguments: Sequence[Value]) -> None:
+        machine.state.update(zip(ARGUMENTS, arguments, strict=False))
+        for _ in range(2):  # the second word keeps the stack aligned
+            scalar.push(machine, 0)
+        machine.call(function)
+        scalar.pop(machine)
+
+    def argument(self, machine: Machine, position: int) -> Value:
+        return machine.state[ARGUMENTS[position]]
+
+    def float_argument(self, machine: Machine, position: int) -> Value:
+        return machine.state[f"v{position}.0"]
+
+    def give(self, machine: Machine, result: Value) -> None:
+        machine.state["rax"] = result
+
+    def give_float(self, machine: Machine, result: Value) -> None:
+        machine.state["v0.0"] = result
+
+    def leave(self, machine: Machine) -> None:
+        scalar.pop(machine)

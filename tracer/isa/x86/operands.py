@@ -1,0 +1,115 @@
+"""x86-64 operands, parsed from Capstone's Intel syntax, and how they are read and written."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+
+from btdsec.tracer.isa.lanes import Words
+from btdsec.tracer.summary.machine import Machine
+from btdsec.tracer.summary.values import Value, add
+from btdsec.tracer.summary.words import deposit, field, join
+
+SIZES = {"byte": 1, "word": 2, "dword": 4, "qword": 8, "xmmword": 16, "ymmword": 32}
+
+
+@dataclass(frozen=True)
+class Immediate:
+    number: int
+    bits = 64
+
+    def read(self, m: Machine) -> Value:
+        return self.number
+
+
+@dataclass(frozen=True)
+class Register:
+    name: str
+    bits: int
+    shift: int = 0
+
+    def read(self, m: Machine) -> Value:
+        return m.state[self.name] if self.bits >= 32 else field(m.state[self.name], self.shift, self.bits)
+
+    def write(self, m: Machine, value: Value) -> None:
+        if self.bits < 32:
+            value = deposit(m.state[self.name], value, self.shift, self.bits)
+        m.state[self.name] = join(value, 0) if self.bits == 32 else value
+
+
+@dataclass(frozen=True)
+class Vector:
+    lanes: tuple[str, ...]  # all eight, whatever the width
+    bits: int
+
+    def words(self, m: Machine, count: int | None = None) -> Words:
+        state = m.state
+        return [state[lane] for lane in self.lanes[: count or self.bits // 32]]
+
+    def put(self, m: Machine, words: Words, *, vex: bool) -> None:
+        m.state.update(zip(self.lanes, [*words, *[0] * 8] if vex else words, strict=False))
+
+
+@dataclass(frozen=True)
+class Address:
+    bits: int
+    displacement: int
+    registers: tuple[tuple[Register | Vector, int], ...]
+    thread_local: bool = False  # the stack canary, which reads the same each time
+
+    def at(self, m: Machine) -> Value:
+        total: Value = self.displacement
+        for register, scale in self.registers:
+            if isinstance(register, Register):
+                total = add(total, m.state[register.name], scale)
+        return total
+
+    def read(self, m: Machine) -> Value:
+        return 0 if self.thread_local else m.load(self.at(m), self.bits // 8)
+
+    def write(self, m: Machine, value: Value) -> None:
+        m.store(self.at(m), self.bits // 8, value)
+
+    def words(self, m: Machine, count: int | None = None) -> Words:
+        return [self.read(m)] if self.bits < 32 else m.load_words(self.at(m), count or self.bits // 32)
+
+    def put(self, m: Machine, words: Words, *, vex: bool) -> None:
+        m.store_words(self.at(m), words[: self.bits // 32])
+
+
+def _registers() -> dict[str, Register | Vector]:
+    table: dict[str, Register | Vector] = {}
+    families = [(f"r{x}x", f"e{x}x", f"{x}x", f"{x}l") for x in "abcd"]
+    families += [(f"r{x}", f"e{x}", x, f"{x}l") for x in ("si", "di", "bp", "sp")]
+    families += [(f"r{n}", f"r{n}d", f"r{n}w", f"r{n}b") for n in range(8, 16)]
+    for family in families:
+        table |= {name: Register(family[0], bits) for name, bits in zip(family, (64, 32, 16, 8), strict=True)}
+    table |= {f"{x}h": Register(f"r{x}x", 8, 8) for x in "abcd"}
+    for n in range(16):
+        lanes = tuple(f"v{n}.{i}" for i in range(8))
+        table |= {f"xmm{n}": Vector(lanes, 128), f"ymm{n}": Vector(lanes, 256)}
+    return table
+
+
+REGISTERS = _registers()
+Operand = Immediate | Register | Vector | Address
+_ADDRESS = re.compile(r"(?:(\w+) ptr )?(?:(\w\w):)?\[(.*)\]")
+
+
+@lru_cache(maxsize=1 << 16)
+def parse(text: str, rip: int = 0) -> Operand:
+    """Raises KeyError or ValueError for what is not modelled, such as AVX-512's and x87's registers."""
+    if text in REGISTERS:
+        return REGISTERS[text]
+    match = _ADDRESS.fullmatch(text)
+    if match is None:
+        return Immediate((int(text, 0) + (1 << 63)) % (1 << 64) - (1 << 63))
+    displacement, registers = 0, []
+    for part in match[3].replace("- ", "+ -").split(" + "):
+        name, _, scale = part.partition("*")
+        if name in REGISTERS:
+            registers.append((REGISTERS[name], int(scale or 1)))
+        elif name != "riz":
+            displacement += rip if name == "rip" else int(name, 0)
+    return Address(8 * SIZES[match[1] or "qword"], displacement, tuple(registers), match[2] == "fs")

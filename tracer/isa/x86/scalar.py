@@ -1,0 +1,260 @@
+"""General-purpose instructions (Intel SDM, volume 2)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from btdsec.tracer.isa import conditions
+from btdsec.tracer.isa.base import Handler, Instruction
+from btdsec.tracer.isa.x86.operands import REGISTERS, Register
+from btdsec.tracer.summary.machine import Machine
+from btdsec.tracer.summary.values import Value, add, apply, sext, sub, zext
+from btdsec.tracer.summary.words import choice
+
+CONDITIONS = {
+    **{"e": "eq", "ne": "neq", "l": "lt", "ge": "nlt", "le": "le", "g": "nle", "b": "b", "ae": "nb"},
+    **{"be": "be", "a": "nbe", "s": "s", "ns": "ns", "p": "p", "np": "np", "o": "o", "no": "no"},
+}
+
+
+def push(m: Machine, value: Value) -> None:
+    m.state["rsp"] = add(m.state["rsp"], -8)
+    m.store(m.state["rsp"], 8, value)
+
+
+def pop(m: Machine) -> Value:
+    value = m.load(m.state["rsp"], 8)
+    m.state["rsp"] = add(m.state["rsp"], 8)
+    return value
+
+
+def _assign(result: Callable[..., Value]) -> Handler:
+    """The first operand becomes `result(machine, *operands)`."""
+    return lambda m, i: i.operands[0].write(m, result(m, *i.operands))
+
+
+def _add(m: Machine, a: Any, b: Any) -> Value:
+    x, y = a.read(m), b.read(m)
+    m.set_flags(conditions.of_addition(x, y, a.bits))
+    return add(x, y)
+
+
+def _subtract(m: Machine, a: Any, b: Any) -> Value:
+    x, y = (0, 0) if a == b else (a.read(m), b.read(m))
+    m.set_flags(conditions.of_subtraction(x, y, a.bits))
+    return sub(x, y)
+
+
+def _negate(m: Machine, a: Any) -> Value:
+    m.set_flags(conditions.of_subtraction(0, x := a.read(m), a.bits))
+    return sub(0, x)
+
+
+def _step(amount: int) -> Callable[..., Value]:
+    def result(m: Machine, a: Any) -> Value:
+        before, after = m.flags(), conditions.of_addition(x := a.read(m), amount, a.bits)
+        m.set_flags(lambda name: before(name) if name in ("b", "nb") else after(name))
+        return add(x, amount)
+
+    return result
+
+
+def _with_carry(sign: int) -> Callable[..., Value]:
+    def result(m: Machine, a: Any, b: Any) -> Value:
+        carry = m.flags()("b")
+        x, y = (0, 0) if a == b and sign < 0 else (a.read(m), b.read(m))
+        total = add(x, add(y, carry), sign)
+        plain = (conditions.of_subtraction if sign < 0 else conditions.of_addition)(x, y, a.bits)
+        m.set_flags(
+            conditions.flags(
+                eq=lambda: conditions.is_zero(total, a.bits),
+                s=lambda: conditions.is_negative(total, a.bits),
+                b=lambda: apply("select", carry, plain("be") if sign < 0 else _at_most(total, x, a.bits), plain("b")),
+            )
+        )
+        return total
+
+    return result
+
+
+def _at_most(a: Value, b: Value, bits: int) -> Value:
+    return conditions.of_subtraction(a, b, bits)("be")
+
+
+def _logic(op: str) -> Callable[..., Value]:
+    def result(m: Machine, a: Any, b: Any) -> Value:
+        value = 0 if a == b and op == "xor" else apply(op, a.read(m), b.read(m))
+        m.set_flags(conditions.of_result(value, a.bits))
+        return value
+
+    return result
+
+
+def _and_not(m: Machine, target: Any, a: Any, b: Any) -> Value:
+    value = apply("and", sub(-1, a.read(m)), b.read(m))
+    m.set_flags(conditions.of_result(value, target.bits))
+    return value
+
+
+def _shifted(op: str, value: Value, count: Value, bits: int) -> Value:
+    count = apply("and", count, 63 if bits == 64 else 31)
+    if op in ("rol", "ror"):
+        left = count if op == "rol" else sub(bits, count)
+        return apply("or", apply("shl", value, left), apply("shr", zext(value, bits), sub(bits, left)))
+    return apply(op, value if op == "shl" else (zext if op == "shr" else sext)(value, bits), count)
+
+
+def _shift(op: str) -> Callable[..., Value]:
+    def result(m: Machine, a: Any, count: Any = None) -> Value:
+        value = _shifted(op, a.read(m), count.read(m) if count else 1, a.bits)
+        m.set_flags(
+            conditions.flags(
+                eq=lambda: conditions.is_zero(value, a.bits), s=lambda: conditions.is_negative(value, a.bits)
+            )
+        )
+        return value
+
+    return result
+
+
+def _double_shift(m: Machine, upper: Any, lower: Any, count: Value) -> Value:
+    return apply(
+        "or", apply("shl", upper.read(m), count), apply("shr", zext(lower.read(m), lower.bits), sub(lower.bits, count))
+    )
+
+
+def _test_bit(m: Machine, i: Instruction) -> None:
+    a, position = i.operands
+    bit = apply("and", apply("shr", a.read(m), apply("and", position.read(m), a.bits - 1)), 1)
+    m.set_flags(conditions.flags(b=lambda: bit))
+
+
+def _pair(bits: int) -> tuple[Register, Register]:
+    """Where the low and the high half of a product or a dividend lie."""
+    return Register("rax", bits), Register("rax", 8, 8) if bits == 8 else Register("rdx", bits)
+
+
+def _product(a: Value, b: Value, bits: int, *, signed: bool) -> tuple[Value, Value]:
+    extend = sext if signed else zext
+    low = apply("mul", extend(a, bits), extend(b, bits))
+    return low, apply("mulhs" if signed else "mulhu", a, b) if bits == 64 else apply("shr", low, bits)
+
+
+def _multiply(m: Machine, i: Instruction) -> None:
+    first = i.operands[0]
+    if len(i.operands) > 1:
+        first.write(m, apply("mul", *[operand.read(m) for operand in i.operands[-2:]]))
+        return
+    halves = _product(m.state["rax"], first.read(m), first.bits, signed=i.mnemonic == "imul")
+    for register, half in zip(_pair(first.bits), halves, strict=True):
+        register.write(m, half)
+
+
+def _mulx(m: Machine, i: Instruction) -> None:
+    upper, lower, source = i.operands
+    halves = _product(m.state["rdx"], source.read(m), source.bits, signed=False)
+    lower.write(m, halves[0])
+    upper.write(m, halves[1])
+
+
+def _divide(m: Machine, i: Instruction) -> None:
+    """Compilers only ever extend the dividend into its high half, so that half is not read."""
+    bits, (op, extend) = i.operands[0].bits, ("sdiv", sext) if i.mnemonic == "idiv" else ("udiv", zext)
+    dividend, divisor = extend(m.state["rax"], max(bits, 16)), extend(i.operands[0].read(m), bits)
+    quotient = apply(op, dividend, divisor)
+    for register, half in zip(_pair(bits), (quotient, sub(dividend, apply("mul", quotient, divisor))), strict=True):
+        register.write(m, half)
+
+
+def _convert(target: str, bits: int, shift: int) -> Handler:
+    register: Any = REGISTERS[target]
+    return lambda m, i: register.write(m, apply("sar", sext(m.state["rax"], bits), shift))
+
+
+def _exchange(m: Machine, i: Instruction) -> None:
+    a, b = i.operands
+    x, y = a.read(m), b.read(m)
+    a.write(m, y)
+    b.write(m, x)
+
+
+def _call(m: Machine, i: Instruction) -> None:
+    target = i.operands[0].read(m)
+    push(m, i.next)
+    m.call(target)
+
+
+def _leave(m: Machine, i: Instruction) -> None:
+    m.state["rsp"] = m.state["rbp"]
+    m.state["rbp"] = pop(m)
+
+
+def _repeated(m: Machine, i: Instruction) -> None:
+    """rep stos and rep movs"""
+    size, target, source = i.operands[0].bits // 8, m.state["rdi"], m.state["rsi"]
+    length = add(0, m.state["rcx"], size)
+    if "movs" in i.mnemonic:
+        m.fill(target, length, lambda offset: m.load(add(source, offset), 4))
+        m.state["rsi"] = add(source, length)
+    else:
+        word = m.state["rax"] if size >= 4 else add(0, zext(m.state["rax"], 8), 0x0101_0101)
+        m.fill(target, length, lambda offset: word)
+    m.state["rdi"], m.state["rcx"] = add(target, length), 0
+
+
+def _conditional(suffix: str, name: str) -> dict[str, Handler]:
+    return {
+        f"j{suffix}": lambda m, i: m.flags()(name),
+        f"set{suffix}": _assign(lambda m, a: m.flags()(name)),
+        f"cmov{suffix}": _assign(lambda m, a, b: choice(m.flags()(name), b.read(m), a.read(m))),
+    }
+
+
+def _flagless_shift(op: str) -> Handler:
+    return _assign(lambda m, a, b, count: _shifted(op, b.read(m), count.read(m), a.bits))
+
+
+HANDLERS: dict[str, Handler] = {
+    **dict.fromkeys(("nop", "endbr64", "prefetcht0", "prefetcht1", "prefetchw", "prefetchnta"), lambda m, i: None),
+    **dict.fromkeys(("mov", "movabs"), _assign(lambda m, a, b: b.read(m))),
+    "movzx": _assign(lambda m, a, b: zext(b.read(m), b.bits)),
+    **dict.fromkeys(("movsx", "movsxd"), _assign(lambda m, a, b: sext(b.read(m), b.bits))),
+    "lea": _assign(lambda m, a, b: b.at(m)),
+    "xchg": _exchange,
+    "push": lambda m, i: push(m, i.operands[0].read(m)),
+    "pop": _assign(lambda m, a: pop(m)),
+    "leave": _leave,
+    "call": _call,
+    "ret": lambda m, i: pop(m),
+    "jmp": lambda m, i: i.operands[0].read(m),
+    "add": _assign(_add),
+    "sub": _assign(_subtract),
+    "cmp": lambda m, i: _subtract(m, *i.operands),
+    "adc": _assign(_with_carry(1)),
+    "sbb": _assign(_with_carry(-1)),
+    "inc": _assign(_step(1)),
+    "dec": _assign(_step(-1)),
+    "neg": _assign(_negate),
+    "not": _assign(lambda m, a: sub(-1, a.read(m))),
+    **{op: _assign(_logic(op)) for op in ("and", "or", "xor")},
+    "andn": _assign(_and_not),
+    "test": lambda m, i: _logic("and")(m, *i.operands),
+    "bt": _test_bit,
+    "bzhi": _assign(lambda m, a, b, n: apply("and", b.read(m), sub(apply("shl", 1, zext(n.read(m), 8)), 1))),
+    **{op: _assign(_shift(op)) for op in ("shl", "shr", "sar", "rol", "ror")},
+    **{f"{op}x": _flagless_shift(op) for op in ("shl", "shr", "sar", "ror")},
+    "shld": _assign(lambda m, a, b, n: _double_shift(m, a, b, n.read(m))),
+    "shrd": _assign(lambda m, a, b, n: _double_shift(m, b, a, sub(a.bits, n.read(m)))),
+    **dict.fromkeys(("imul", "mul"), _multiply),
+    "mulx": _mulx,
+    **dict.fromkeys(("idiv", "div"), _divide),
+    "cbw": _convert("ax", 8, 0),
+    "cwde": _convert("eax", 16, 0),
+    "cdqe": _convert("rax", 32, 0),
+    "cwd": _convert("dx", 16, 15),
+    "cdq": _convert("edx", 32, 31),
+    "cqo": _convert("rdx", 64, 63),
+    **{f"rep {op}{size}": _repeated for op in ("stos", "movs") for size in "bdq"},
+    **{key: handler for suffix, name in CONDITIONS.items() for key, handler in _conditional(suffix, name).items()},
+}

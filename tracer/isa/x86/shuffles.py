@@ -1,0 +1,253 @@
+"""SSE and AVX instructions that only move lanes (Intel SDM, volume 2)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from btdsec.tracer.isa.base import Handler, Instruction
+from btdsec.tracer.isa.conditions import is_negative
+from btdsec.tracer.isa.lanes import Words, pack, split
+from btdsec.tracer.isa.x86.forms import binary, halves, put, sources, unary
+from btdsec.tracer.isa.x86.operands import REGISTERS, Address, Vector
+from btdsec.tracer.summary.machine import Machine
+from btdsec.tracer.summary.values import Value, add, apply, sext, zext
+from btdsec.tracer.summary.words import choice, join
+
+WIDTHS = {"b": 8, "w": 16, "d": 32, "q": 64}
+
+
+def _groups(words: Words, bits: int) -> list[Words]:
+    """Lanes as lists of their pieces, so that moving a wide one leaves its words as they are."""
+    if bits < 32:
+        return [[lane] for lane in split(words, bits)]
+    return [words[i : i + bits // 32] for i in range(0, len(words), bits // 32)]
+
+
+def _joined(groups: list[Words], bits: int) -> Words:
+    return pack([piece for group in groups for piece in group], min(bits, 32))
+
+
+def _pick(lanes: list[Value], index: Value) -> Value:
+    index = apply("and", index, len(lanes) - 1)
+    if isinstance(index, int):
+        return lanes[index]
+    picked = lanes[0]
+    for position, lane in enumerate(lanes[1:], 1):
+        picked = choice(apply("zero", add(index, -position)), lane, picked)
+    return picked
+
+
+def _move_low(count: int) -> Handler:
+    """movss, movsd, movd and movq"""
+
+    def move(m: Machine, i: Instruction) -> None:
+        target, source = i.operands[0], i.operands[-1]
+        words = source.words(m, count) if isinstance(source, Vector | Address) else pack([source.read(m)], 32 * count)
+        if isinstance(target, Vector):
+            merges = i.mnemonic[-2] == "s" and isinstance(source, Vector)
+            put(m, i, words + (sources(i)[0].words(m)[count:] if merges else [0] * (4 - count)))
+        else:
+            target.write(m, words[0] if count == 1 else join(*words))
+
+    return move
+
+
+def _move_half(at: int) -> Handler:
+    def move(m: Machine, i: Instruction) -> None:
+        if isinstance(i.operands[0], Address):
+            put(m, i, i.operands[1].words(m)[at : at + 2])
+        else:
+            words = sources(i)[0].words(m)
+            words[at : at + 2] = i.operands[-1].words(m)
+            put(m, i, words)
+
+    return move
+
+
+def _broadcast(bits: int) -> Handler:
+    def spread(m: Machine, i: Instruction) -> None:
+        lane = _groups(i.operands[1].words(m), bits)[0]
+        put(m, i, _joined([lane] * (i.operands[0].bits // bits), bits))
+
+    return spread
+
+
+def _interleave(bits: int, *, upper: bool) -> Handler:
+    def result(a: Words, b: Words) -> Words:
+        pairs = zip(*[_groups(x[2:] if upper else x[:2], bits) for x in (a, b)], strict=True)
+        return _joined([lane for pair in pairs for lane in pair], bits)
+
+    return binary(halves(result))
+
+
+def _blend(bits: int) -> Handler:
+    def result(a: Words, b: Words, imm: int) -> Words:
+        pairs = enumerate(zip(_groups(a, bits), _groups(b, bits), strict=True))
+        return _joined([pair[imm >> k % 8 & 1] for k, pair in pairs], bits)
+
+    return binary(result)
+
+
+def _blend_by_mask(bits: int) -> Handler:
+    """The byte form is read by words: compilers give it masks that are constant over each word."""
+
+    def blend(m: Machine, i: Instruction) -> None:
+        a, b, mask = (operand.words(m) for operand in (*sources(i), REGISTERS["xmm0"])[:3])
+        put(m, i, [choice(is_negative(mask[k | (bits == 64)], 32), b[k], a[k]) for k in range(len(a))])
+
+    return blend
+
+
+def _shuffle(a: Words, b: Words, imm: int) -> Words:
+    return [a[imm & 3], a[imm >> 2 & 3], b[imm >> 4 & 3], b[imm >> 6 & 3]]
+
+
+def _shuffle_doubles(a: Words, b: Words, imm: int) -> Words:
+    return [w for k in range(len(a) // 2) for w in _groups((a, b)[k & 1], 64)[k & 2 | imm >> k & 1]]
+
+
+def _shuffle_shorts(at: int) -> Handler:
+    def result(a: Words, imm: int) -> Words:
+        lanes = split(a[at : at + 2], 16)
+        return [*a[:at], *pack(_shuffle(lanes, lanes, imm), 16), *a[at + 2 :]]
+
+    return unary(halves(result))
+
+
+def _permute(a: Words, control: Any) -> Words:
+    return _shuffle(a, a, control) if isinstance(control, int) else [_pick(a, index) for index in control]
+
+
+def _shuffle_bytes(a: Words, control: Words) -> Words:
+    lanes = split(a, 8)
+    return pack([choice(is_negative(index, 8), 0, _pick(lanes, index)) for index in split(control, 8)], 8)
+
+
+def _bytes_from(words: Words, start: int) -> Words:
+    if start % 4 == 0:
+        return [*words, *[0] * 64][start // 4 :][:4]
+    return pack([*split(words, 8), *[0] * 256][start:][:16], 8)
+
+
+def _permute_halves(a: Words, b: Words, imm: int) -> Words:
+    choices = _groups(a + b, 128)
+    return [word for bits in (imm, imm >> 4) for word in ([0] * 4 if bits & 8 else choices[bits & 3])]
+
+
+def _insert_float(a: Words, b: Words, imm: int) -> Words:
+    a[imm >> 4 & 3] = b[imm >> 6 if len(b) > 1 else 0]
+    return [0 if imm >> k & 1 else word for k, word in enumerate(a)]
+
+
+def _insert(bits: int) -> Handler:
+    def insert(m: Machine, i: Instruction) -> None:
+        vector, source, position = sources(i)
+        lanes = _groups(vector.words(m), bits)
+        lanes[position.number % len(lanes)] = pack([source.read(m)], max(bits, 32))
+        put(m, i, _joined(lanes, bits))
+
+    return insert
+
+
+def _extract(bits: int) -> Handler:
+    def extract(m: Machine, i: Instruction) -> None:
+        target, vector, position = i.operands
+        lane = split(vector.words(m), bits)[position.number % (128 // bits)]
+        target.write(m, lane)
+
+    return extract
+
+
+def _extend(extend: Callable[[Value, int], Value], narrow: int, wide: int) -> Handler:
+    def widen(m: Machine, i: Instruction) -> None:
+        lanes = split(i.operands[1].words(m), narrow)[: i.operands[0].bits // wide]
+        put(m, i, pack([join(x, 0) if extend is zext and narrow == 32 else extend(x, narrow) for x in lanes], wide))
+
+    return widen
+
+
+def _masked_move(m: Machine, i: Instruction) -> None:
+    target, mask, source = i.operands
+    enabled = [is_negative(word, 32) for word in mask.words(m)]
+    if isinstance(target, Address):
+        for k, (condition, word) in enumerate(zip(enabled, source.words(m), strict=True)):
+            m.store_if(condition, add(target.at(m), 4 * k), word)
+    else:
+        put(m, i, [choice(condition, word, 0) for condition, word in zip(enabled, source.words(m), strict=True)])
+
+
+def _gather(bits: int) -> Handler:
+    def gather(m: Machine, i: Instruction) -> None:
+        target, source, mask = i.operands
+        vector, scale = next(part for part in source.registers if isinstance(part[0], Vector))
+        lanes = zip(split(vector.words(m), bits), mask.words(m), target.words(m), strict=False)
+        base = source.at(m)
+        put(
+            m, i, [choice(is_negative(on, 32), m.load(add(base, sext(x, bits), scale), 4), old) for x, on, old in lanes]
+        )
+        mask.put(m, [], vex=True)
+
+    return gather
+
+
+def _zero_upper(m: Machine, i: Instruction) -> None:
+    m.state.update(_UPPER)
+
+
+_UPPER = {f"v{n}.{lane}": 0 for n in range(16) for lane in range(4, 8)}
+_WHOLE = "movaps movups movapd movupd movdqa movdqu lddqu movntps movntdq"
+HANDLERS: dict[str, Handler] = {
+    **dict.fromkeys(_WHOLE.split(), unary(lambda a: a)),
+    **dict.fromkeys(("movss", "movd"), _move_low(1)),
+    **dict.fromkeys(("movsd", "movq"), _move_low(2)),
+    **dict.fromkeys(("movlps", "movlpd"), _move_half(0)),
+    **dict.fromkeys(("movhps", "movhpd"), _move_half(2)),
+    "movlhps": binary(lambda a, b: a[:2] + b[:2]),
+    "movhlps": binary(lambda a, b: b[2:] + a[2:]),
+    "movsldup": unary(lambda a: [a[k & ~1] for k in range(len(a))]),
+    "movshdup": unary(lambda a: [a[k | 1] for k in range(len(a))]),
+    "movddup": unary(halves(lambda a: a[:2] * 2)),
+    **{f"pbroadcast{suffix}": _broadcast(bits) for suffix, bits in WIDTHS.items()},
+    **{
+        f"broadcast{suffix}": _broadcast(bits)
+        for suffix, bits in {"ss": 32, "sd": 64, "f128": 128, "i128": 128}.items()
+    },
+    **{
+        name.format(half): _interleave(bits, upper=half == "h")
+        for half in "lh"
+        for name, bits in {
+            **{"unpck{}ps": 32, "unpck{}pd": 64, "punpck{}bw": 8},
+            **{"punpck{}wd": 16, "punpck{}dq": 32, "punpck{}qdq": 64},
+        }.items()
+    },
+    **{name: _blend(bits) for name, bits in {"blendps": 32, "pblendd": 32, "blendpd": 64, "pblendw": 16}.items()},
+    **{name: _blend_by_mask(bits) for name, bits in {"blendvps": 32, "pblendvb": 32, "blendvpd": 64}.items()},
+    "shufps": binary(halves(_shuffle)),
+    "shufpd": binary(_shuffle_doubles),
+    **dict.fromkeys(("pshufd", "permilps"), unary(halves(_permute))),
+    "permilpd": unary(lambda a, imm: _shuffle_doubles(a, a, imm)),
+    "pshuflw": _shuffle_shorts(0),
+    "pshufhw": _shuffle_shorts(2),
+    "pshufb": binary(halves(_shuffle_bytes)),
+    "palignr": binary(halves(lambda a, b, imm: _bytes_from(b + a, imm))),
+    "psrldq": binary(halves(_bytes_from)),
+    "pslldq": binary(halves(lambda a, count: _bytes_from([0] * 4 + a, max(16 - count, 0)))),
+    **dict.fromkeys(("permps", "permd"), binary(lambda control, a: _permute(a, control))),
+    **dict.fromkeys(("permpd", "permq"), unary(lambda a, imm: [a[2 * (imm >> (k & 6) & 3) + k % 2] for k in range(8)])),
+    **dict.fromkeys(("perm2f128", "perm2i128"), binary(_permute_halves)),
+    **dict.fromkeys(("insertf128", "inserti128"), binary(lambda a, b, imm: a[:4] + b if imm & 1 else b + a[4:])),
+    **dict.fromkeys(("extractf128", "extracti128"), unary(lambda a, imm: a[4:] if imm & 1 else a[:4])),
+    "insertps": binary(_insert_float),
+    "extractps": _extract(32),
+    **{f"pinsr{suffix}": _insert(bits) for suffix, bits in WIDTHS.items()},
+    **{f"pextr{suffix}": _extract(bits) for suffix, bits in WIDTHS.items()},
+    **{
+        f"pmov{kind}x{a}{b}": _extend(extend, WIDTHS[a], WIDTHS[b])
+        for kind, extend in {"z": zext, "s": sext}.items()
+        for a, b in ("bw", "bd", "bq", "wd", "wq", "dq")
+    },
+    **dict.fromkeys(("maskmovps", "pmaskmovd"), _masked_move),
+    **{name: _gather(bits) for name, bits in {"gatherdps": 32, "pgatherdd": 32, "gatherqps": 64}.items()},
+    "zeroupper": _zero_upper,
+}

@@ -1,0 +1,226 @@
+"""SSE, AVX and FMA instructions that compute (Intel SDM, volume 2)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+from btdsec.tracer.isa import conditions, lanes
+from btdsec.tracer.isa.base import Handler, Instruction
+from btdsec.tracer.isa.lanes import Words, pack, split
+from btdsec.tracer.isa.x86.forms import binary, halves, put, sources, unary
+from btdsec.tracer.isa.x86.shuffles import WIDTHS
+from btdsec.tracer.summary.arithmetic import ONE
+from btdsec.tracer.summary.machine import Machine
+from btdsec.tracer.summary.values import Node, Value, add, apply, negation, sext, zext
+from btdsec.tracer.summary.words import bitwise, choice, join
+
+Lane = Callable[..., Value]
+
+
+def _each(lane: Lane) -> Callable[..., Words]:
+    return lambda *vectors: [lane(*words) for words in zip(*vectors, strict=True)]
+
+
+def _floats(name: str, lane: Lane) -> dict[str, Handler]:
+    return {f"{name}ps": binary(_each(lane)), f"{name}ss": binary(lambda a, b: [lane(a[0], b[0]), *a[1:]])}
+
+
+def _function(name: str, lane: Lane) -> dict[str, Handler]:
+    return {
+        f"{name}ps": unary(lambda a, *imm: [lane(x, *imm) for x in a]),
+        f"{name}ss": binary(lambda a, b, *imm: [lane(b[0], *imm), *a[1:]]),
+    }
+
+
+def _predicate(name: str) -> Lane:
+    name = name.partition("_")[0]
+    test = {"ge": "nlt", "gt": "nle", "nge": "lt", "ngt": "le", "unord": "p", "ord": "np"}.get(name, name)
+    if name in ("true", "false"):
+        return lambda a, b: -1 if name == "true" else 0
+    return lambda a, b: choice(conditions.of_floats(a, b)(test), -1, 0)
+
+
+def _fused(order: str, suffix: str, *, negated: bool, adds: tuple[str, ...]) -> Handler:
+    def execute(m: Machine, i: Instruction) -> None:
+        values = [operand.words(m) for operand in i.operands]
+        a, b, c = (values[int(digit) - 1] for digit in order)
+        result = values[0][:]
+        for k in range(len(result) if suffix == "ps" else 1):
+            product = Node("fmul", a[k], b[k])
+            result[k] = Node(adds[k % len(adds)], Node("fneg", product) if negated else product, c[k])
+        put(m, i, result)
+
+    return execute
+
+
+def _same_or(constant: int, handler: Handler) -> Handler:
+    """Some operations on a register and itself are idioms for a constant, whatever the register holds."""
+
+    def execute(m: Machine, i: Instruction) -> Value | None:
+        a, b = sources(i)
+        return put(m, i, [constant] * (a.bits // 32)) if a == b else handler(m, i)
+
+    return execute
+
+
+def _integers(op: str, bits: int) -> Handler:
+    def result(a: Words, b: Words) -> Words:
+        return pack([lanes.INTEGER[op](x, y, bits) for x, y in zip(split(a, bits), split(b, bits), strict=True)], bits)
+
+    return _same_or(-1, binary(result)) if op == "eq" else binary(result)
+
+
+def _shift(op: str, bits: int) -> Handler:
+    def result(a: Words, count: Any) -> Words:
+        count = count if isinstance(count, int) else join(*count[:2])
+        if bits == 64 and count == 32 and op != "sar":  # a shuffle of floats, in disguise
+            return [
+                word
+                for low, upper in zip(a[::2], a[1::2], strict=True)
+                for word in ((0, low) if op == "shl" else (upper, 0))
+            ]
+        return pack([lanes.INTEGER[op](x, count, bits) for x in split(a, bits)], bits)
+
+    return binary(result)
+
+
+def _widening(extend: Callable[[Value, int], Value]) -> Handler:
+    product = _each(lambda x, y: apply("mul", extend(x, 32), extend(y, 32)))
+    return binary(lambda a, b: pack(product(a[::2], b[::2]), 64))
+
+
+def _multiply_high(extend: Callable[[Value, int], Value]) -> Handler:
+    product = _each(lambda x, y: apply("sar", apply("mul", extend(x, 16), extend(y, 16)), 16))
+    return binary(lambda a, b: pack(product(split(a, 16), split(b, 16)), 16))
+
+
+def _saturate(bits: int, lowest: int, highest: int) -> Handler:
+    def result(a: Words, b: Words) -> Words:
+        return pack([lanes.clamp(sext(x, bits), lowest, highest) for x in split(a + b, bits)], bits // 2)
+
+    return binary(halves(result))
+
+
+def _sign_bits(bits: int) -> Handler:
+    def execute(m: Machine, i: Instruction) -> None:
+        total: Value = 0
+        for k, lane in enumerate(split(i.operands[1].words(m), bits)):
+            total = add(total, conditions.is_negative(lane, bits), 1 << k)
+        i.operands[0].write(m, total)
+
+    return execute
+
+
+def _test(selected: int) -> Handler:
+    def execute(m: Machine, i: Instruction) -> None:
+        a, b = (operand.words(m) for operand in i.operands)
+
+        def none(first: Words) -> Value:
+            common = reduce(partial(apply, "or"), _each(partial(apply, "and"))(first, b))
+            return apply("zero", apply("and", common, selected))
+
+        m.set_flags(conditions.flags(eq=lambda: none(a), b=lambda: none([apply("xor", x, -1) for x in a])))
+
+    return execute
+
+
+def _compare(m: Machine, i: Instruction) -> None:
+    m.set_flags(conditions.of_floats(*[operand.words(m, 1)[0] for operand in i.operands]))
+
+
+def _from_integer(m: Machine, i: Instruction) -> None:
+    rest, source = sources(i)
+    put(m, i, [Node("itof", sext(source.read(m), source.bits)), *rest.words(m)[1:]])
+
+
+def _to_integer(lane: Lane) -> Handler:
+    return lambda m, i: i.operands[0].write(m, lane(i.operands[1].words(m, 1)[0]))
+
+
+def _horizontal(op: str) -> Handler:
+    return binary(halves(lambda a, b: [Node(op, *(a + b)[k : k + 2]) for k in range(0, 8, 2)]))
+
+
+def _absolute(x: Value) -> Value:
+    return apply("select", negation(conditions.is_negative(x, 32)), x, add(0, x, -1))
+
+
+_ORDERED = "eq lt le unord neq nlt nle ord ge gt nge ngt true false"
+_CONVERSIONS: dict[str, Lane] = {"cvtt": partial(Node, "ftoi"), "cvt": lambda x: Node("ftoi", Node("rint", x))}
+_TABLES: list[dict[str, Handler]] = [
+    *[_floats(name, partial(Node, f"f{name}")) for name in ("add", "sub", "mul", "div", "max", "min")],
+    *[
+        _floats(f"cmp{name}{hint}", _predicate(name))
+        for name in _ORDERED.split()
+        for hint in ("", "_oq", "_uq", "_os", "_us")
+    ],
+    _function("sqrt", partial(Node, "sqrt")),
+    # The estimates are taken for exact. The Newton steps that follow them then change nothing.
+    _function("rcp", lambda x: Node("fdiv", ONE, x)),
+    _function("rsqrt", lambda x: Node("fdiv", ONE, Node("sqrt", x))),
+    _function("round", lambda x, imm: Node(("rint", "floor", "ceil", "trunc")[0 if imm & 4 else imm & 3], x)),
+]
+HANDLERS: dict[str, Handler] = {
+    **{name: handler for table in _TABLES for name, handler in table.items()},
+    **{
+        f"f{'n' * negated}m{name}{order}{suffix}": _fused(order, suffix, negated=negated, adds=adds)
+        for negated in (False, True)
+        for name, adds in {
+            "add": ("fadd",),
+            "sub": ("fsub",),
+            "addsub": ("fsub", "fadd"),
+            "subadd": ("fadd", "fsub"),
+        }.items()
+        for order in ("132", "213", "231")
+        for suffix in ("ps", "ss")
+    },
+    "addsubps": binary(lambda a, b: [Node(("fsub", "fadd")[k & 1], a[k], b[k]) for k in range(len(a))]),
+    "haddps": _horizontal("fadd"),
+    "hsubps": _horizontal("fsub"),
+    **dict.fromkeys(("comiss", "ucomiss"), _compare),
+    "cvtsi2ss": _from_integer,
+    "cvtdq2ps": unary(_each(lambda x: Node("itof", sext(x, 32)))),
+    **{f"{name}ss2si": _to_integer(lane) for name, lane in _CONVERSIONS.items()},
+    **{f"{name}ps2dq": unary(_each(lane)) for name, lane in _CONVERSIONS.items()},
+    **{name: binary(_each(partial(bitwise, op))) for op in ("and", "or") for name in (f"{op}ps", f"{op}pd", f"p{op}")},
+    **dict.fromkeys(("xorps", "xorpd", "pxor"), _same_or(0, binary(_each(partial(bitwise, "xor"))))),
+    **dict.fromkeys(
+        ("andnps", "andnpd", "pandn"), binary(_each(lambda a, b: bitwise("and", bitwise("xor", a, -1), b)))
+    ),
+    **{
+        f"p{name}{suffix}": _integers(op, bits)
+        for name, op in {
+            "mull": "mul",
+            "cmpeq": "eq",
+            "cmpgt": "gt",
+            "sllv": "shl",
+            "srlv": "shr",
+            "srav": "sar",
+        }.items()
+        for suffix, bits in WIDTHS.items()
+    },
+    **{
+        f"p{op}{s}": _integers(op, bits)
+        for op in ("add", "sub", "mins", "maxs", "minu", "maxu")
+        for s, bits in WIDTHS.items()
+    },
+    **{
+        f"ps{name}{s}": _shift(op, WIDTHS[s])
+        for name, op in {"ll": "shl", "rl": "shr", "ra": "sar"}.items()
+        for s in "wdq"
+    },
+    "pabsd": unary(_each(_absolute)),
+    "pmuldq": _widening(sext),
+    "pmuludq": _widening(zext),
+    "pmulhw": _multiply_high(sext),
+    "pmulhuw": _multiply_high(zext),
+    "packssdw": _saturate(32, -0x8000, 0x7FFF),
+    "packusdw": _saturate(32, 0, 0xFFFF),
+    "packsswb": _saturate(16, -0x80, 0x7F),
+    "packuswb": _saturate(16, 0, 0xFF),
+    **{name: _sign_bits(bits) for name, bits in {"movmskps": 32, "movmskpd": 64, "pmovmskb": 8}.items()},
+    "ptest": _test(0xFFFF_FFFF),
+    "testps": _test(0x8000_0000),
+}

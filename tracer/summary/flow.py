@@ -1,0 +1,111 @@
+"""A function's control flow, as basic blocks inside a nest of cycles."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from btdsec.tracer.errors import LimitError
+from btdsec.tracer.isa.base import Flow, Instruction, InstructionSet
+
+MAX_INSTRUCTIONS = 2_000_000  # in one function
+MAX_NESTING = 64
+
+
+@dataclass(frozen=True)
+class Block:
+    start: int
+    instructions: list[Instruction]
+    successors: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Cycle:
+    start: int
+    members: frozenset[int]
+    body: list[Block | Cycle]  # in topological order, once the edges into `start` are cut
+    stepped: frozenset[str]  # registers that an instruction in it increments
+
+
+def _successors(instruction: Instruction) -> tuple[int, ...]:
+    if instruction.flow is Flow.NEXT:
+        return (instruction.next,)
+    if instruction.flow is Flow.BRANCH:
+        return (instruction.target, instruction.next)
+    return (instruction.target,) if instruction.flow is Flow.JUMP else ()
+
+
+def _blocks(isa: InstructionSet, entry: int, imports: dict[int, str]) -> dict[int, Block]:
+    found: dict[int, Instruction] = {}
+    arrivals, todo = Counter([entry, entry]), [entry]
+    while todo:
+        address = todo.pop()
+        if address in found:
+            continue
+        if len(found) > MAX_INSTRUCTIONS:
+            raise LimitError(f"one function has more than the limit of {MAX_INSTRUCTIONS:,} instructions")
+        found[address] = instruction = Instruction.leaving(address) if address in imports else isa.decode(address)
+        following = _successors(instruction)
+        arrivals.update(following if instruction.flow is Flow.NEXT else following * 2)
+        todo.extend(following)
+    blocks = {}
+    for start in [address for address, count in arrivals.items() if count > 1]:
+        run = [found[start]]
+        while run[-1].flow is Flow.NEXT and arrivals[run[-1].next] == 1:
+            run.append(found[run[-1].next])
+        blocks[start] = Block(start, run, _successors(run[-1]))
+    return blocks
+
+
+def _components(blocks: dict[int, Block], members: frozenset[int], start: int) -> list[list[int]]:
+    """Tarjan's strongly connected components in topological order, with the edges into `start` cut."""
+    order: dict[int, int] = {}
+    stack: list[int] = []
+    components = []
+
+    def visit(node: int) -> int:
+        lowest = order[node] = len(order)
+        depth = len(stack)
+        stack.append(node)
+        for successor in blocks[node].successors:
+            if successor in members and successor != start:
+                lowest = min(lowest, order[successor] if successor in order else visit(successor))
+        if lowest == order[node]:
+            components.append(stack[depth:])
+            order.update(dict.fromkeys(stack[depth:], len(blocks)))
+            del stack[depth:]
+        return lowest
+
+    visit(start)
+    return components[::-1]
+
+
+def _head(blocks: dict[int, Block], outer: frozenset[int], component: list[int]) -> int:
+    """Of several entries, the one that leaves the inner cycles whole, so that each keeps a counter of its own."""
+    members = frozenset(component)
+    entries = sorted({s for node in outer - members for s in blocks[node].successors if s in members}) or component[:1]
+    if len(entries) == 1:
+        return entries[0]
+    return min(entries, key=lambda entry: sum(entry in blocks[node].successors for node in members))
+
+
+def _nest(blocks: dict[int, Block], members: frozenset[int], start: int, depth: int) -> Iterator[Block | Cycle]:
+    if depth > MAX_NESTING:
+        raise LimitError(f"its loops are nested deeper than the limit of {MAX_NESTING}")
+    for component in _components(blocks, members, start):
+        first = component[0]
+        if len(component) == 1 and (first == start or first not in blocks[first].successors):
+            yield blocks[first]
+            continue
+        head, inner = _head(blocks, members, component), frozenset(component)
+        stepped = frozenset(i.steps for node in component for i in blocks[node].instructions if i.steps)
+        yield Cycle(head, inner, list(_nest(blocks, inner, head, depth + 1)), stepped)
+
+
+BEFORE_ENTRY = -2
+
+
+def structure(isa: InstructionSet, entry: int, imports: dict[int, str]) -> list[Block | Cycle]:
+    blocks = {**_blocks(isa, entry, imports), BEFORE_ENTRY: Block(BEFORE_ENTRY, [], (entry,))}
+    return list(_nest(blocks, frozenset(blocks), BEFORE_ENTRY, 0))[1:]

@@ -1,0 +1,126 @@
+"""The formula of one element: a weighted sum of reads and of non-linear terms, which hold further sums.
+
+Equal formulas are the same object. Formulas of the same `kind` differ only in addresses, constants and the
+number of terms, as the elements of one tensor do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from btdsec.tracer.summary.arithmetic import to_bits, to_float
+
+NO_ADDRESSES, NO_WEIGHTS = np.zeros(0, np.int64), np.zeros(0)
+CONSTANT_KIND = 0
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Term:
+    op: str  # from `arithmetic`; or "shared" for a sum with other users, "gather" for a load, or "unknown"
+    args: tuple[Formula, ...]
+    kind: int
+    anchor: int
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Formula:
+    bias: float
+    addresses: np.ndarray  # ascending
+    weights: np.ndarray
+    origins: np.ndarray  # where each weight was read from, or -1
+    terms: tuple[tuple[Term, float], ...]
+    kind: int
+    anchor: int  # an address that it reads; this orders operands of the same kind
+    bits: int | None = None  # of a constant, which may be an integer
+
+    @property
+    def term(self) -> Term | None:
+        """The term that it consists of, if that is all it is."""
+        alone = len(self.terms) == 1 and self.terms[0][1] == 1 and not self.bias and not len(self.addresses)
+        return self.terms[0][0] if alone else None
+
+    def matches(self, *ops: str) -> Term | None:
+        term = self.term
+        return term if term is not None and term.op in ops else None
+
+    def __repr__(self) -> str:
+        reads = [
+            f"{weight:.3g}*[{address:#x}]" for address, weight in zip(self.addresses[:3], self.weights, strict=False)
+        ]
+        terms = [f"{weight:.3g}*{term.op}{term.args[:3]}" for term, weight in self.terms[:3]]
+        more = len(self.addresses) + len(self.terms) - len(reads) - len(terms)
+        return " + ".join([*reads, *terms, *[f"{more} more"] * (more > 0), f"{self.bias:.3g}"])
+
+
+class Formulas:
+    """Makes formulas, each once. `bounds` are the addresses at which one tensor ends and another begins."""
+
+    def __init__(self, bounds: Iterable[int]) -> None:
+        self.bounds = np.array(sorted(bounds), np.int64)
+        self._known: dict[Hashable, Any] = {}
+        self._kinds: dict[Hashable, int] = {frozenset(): CONSTANT_KIND}
+
+    def _kind(self, description: Hashable) -> int:
+        return self._kinds.setdefault(description, len(self._kinds))
+
+    def constant(self, bits: int) -> Formula:
+        if bits not in self._known:
+            number = float(to_float(bits))
+            self._known[bits] = Formula(number, NO_ADDRESSES, NO_WEIGHTS, NO_ADDRESSES, (), CONSTANT_KIND, 0, bits)
+        return self._known[bits]
+
+    def number(self, value: float) -> Formula:
+        return self.constant(int(to_bits(value)))
+
+    def sum(
+        self,
+        bias: float,
+        terms: Iterable[tuple[Term, float]] = (),
+        addresses: np.ndarray = NO_ADDRESSES,
+        weights: np.ndarray = NO_WEIGHTS,
+        origins: np.ndarray = NO_ADDRESSES,
+    ) -> Formula:
+        merged: dict[Term, float] = {}
+        for term, weight in terms:
+            merged[term] = merged.get(term, 0) + weight
+        if not merged and not len(addresses):
+            return self.number(bias)
+        if (
+            not bias
+            and not len(addresses)
+            and [(term.op, weight) for term, weight in merged.items()] == [("shared", 1)]
+        ):
+            return next(iter(merged)).args[0]
+        if len(addresses) > 1:
+            order = np.argsort(addresses, kind="stable")
+            addresses, weights, origins = addresses[order], weights[order], origins[order]
+        ordered = tuple(sorted(merged.items(), key=lambda item: (item[0].kind, item[0].anchor)))
+        key = (bias, ordered, addresses.tobytes(), weights.tobytes())
+        if key not in self._known:
+            regions = np.searchsorted(self.bounds, addresses, "right")
+            tensors = {-1 - region for region in regions[:: max(len(regions) - 1, 1)].tolist()}
+            if len(tensors) > 1:
+                tensors = set((-1 - np.unique(regions)).tolist())
+            kind = self._kind(frozenset(tensors.union([term.kind for term in merged])))
+            anchor = int(addresses[0]) if len(addresses) else ordered[0][0].anchor
+            self._known[key] = Formula(bias, addresses, weights, origins, ordered, kind, anchor)
+        return self._known[key]
+
+    def term(self, op: str, args: tuple[Formula, ...]) -> Term:
+        if (op, args) not in self._known:
+            kinds = [arg.kind for arg in args]
+            kind = self._kind((op, frozenset(kinds) - {CONSTANT_KIND} if op in ("fmax", "fmin") else tuple(kinds)))
+            self._known[op, args] = Term(op, args, kind, next((arg.anchor for arg in args if arg.anchor), 0))
+        return self._known[op, args]
+
+    def of(self, op: str, *args: Formula) -> Formula:
+        return self.sum(0.0, [(self.term(op, args), 1.0)])
+
+    def scaled(self, formula: Formula, factor: float) -> Formula:
+        if formula.bits is not None:
+            return self.number(formula.bias * factor)
+        return self.sum(0.0, [(formula.term or self.term("shared", (formula,)), factor)])

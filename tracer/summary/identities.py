@@ -1,0 +1,107 @@
+"""Identities that undo how compilers spell an operation: with masks, with branches, with sign bits."""
+
+from __future__ import annotations
+
+from btdsec.tracer.summary.arithmetic import COMPARISONS, INTEGER, REAL, compute
+from btdsec.tracer.summary.formula import Formula, Formulas
+
+WORD, SIGN = 0xFFFF_FFFF, 0x8000_0000
+HUGE = 1e37  # a maximum starts from minus infinity, or from something like it
+_COMMUTATIVE = ("fmul", "feq", "and", "or", "xor", "add", "mul")
+
+
+def _order(formula: Formula) -> tuple[bool, int, int, float]:
+    return formula.bits is not None, formula.kind, formula.anchor, formula.bias
+
+
+def simplified(make: Formulas, op: str, *args: Formula) -> Formula:
+    if op == "select":
+        return _select(make, *args)
+    if op in ("fmax", "fmin"):
+        return _extreme(make, op, args)
+    if op in _COMMUTATIVE:
+        args = tuple(sorted(args, key=_order))
+    if all(arg.bits is not None for arg in args) and op != "gather":
+        return make.constant(int(compute(op, *[arg.bits for arg in args])))
+    if op in ("fmul", "fdiv") and args[1].bits is not None:
+        return make.scaled(args[0], args[1].bias if op == "fmul" else float(1 / args[1].bias))
+    return (_on_bits(make, op, *args) if op in INTEGER or op == "itof" else None) or make.of(op, *args)
+
+
+def _extreme(make: Formulas, op: str, args: tuple[Formula, ...]) -> Formula:
+    flat: dict[Formula, None] = {}
+    for arg in args:
+        flat |= dict.fromkeys(term.args if (term := arg.matches(op)) else [arg])
+    varying = sorted([arg for arg in flat if arg.bits is None], key=_order)
+    sign = 1 if op == "fmax" else -1
+    bound = max([arg for arg in flat if arg.bits is not None], key=lambda arg: sign * arg.bias, default=None)
+    if bound is not None and not varying:
+        return bound
+    return make.of(op, *varying, *([bound] if bound is not None and sign * bound.bias > -HUGE else []))
+
+
+def _cases(make: Formulas, formula: Formula) -> tuple[Formula, Formula, Formula] | None:
+    if formula.matches(*COMPARISONS):
+        return formula, make.constant(1), make.constant(0)
+    term = formula.matches("select")
+    return (term.args[0], term.args[1], term.args[2]) if term else None
+
+
+def _assuming(make: Formulas, formula: Formula, condition: Formula, arm: int) -> Formula:
+    cases = _cases(make, formula)
+    return cases[arm] if cases and cases[0] is condition else formula
+
+
+def _select(make: Formulas, condition: Formula, a: Formula, b: Formula) -> Formula:
+    if condition.bits is not None:
+        return a if condition.bits else b
+    if term := condition.matches("select"):  # select(select(c, p, q), a, b) = select(c, select(p, a, b), ...)
+        test, p, q = term.args
+        return _select(make, test, _select(make, p, a, b), _select(make, q, a, b))
+    if term := condition.matches("fle"):  # p <= q = not q < p
+        return _select(make, make.of("flt", *term.args[::-1]), b, a)
+    a, b = _assuming(make, a, condition, 1), _assuming(make, b, condition, 2)
+    if a is b:
+        return a
+    if (term := condition.matches("flt")) and {a, b} == set(term.args):  # p < q ? p : q = min(p, q)
+        return _extreme(make, "fmin" if a is term.args[0] else "fmax", (a, b))
+    return make.of("select", condition, a, b)
+
+
+def _is_float(formula: Formula) -> bool:
+    term = formula.term
+    return term is None or term.op in REAL or term.op in ("shared", "itof", "gather")
+
+
+def _on_bits(make: Formulas, op: str, *args: Formula) -> Formula | None:
+    x, mask = args[0], args[-1].bits
+    if mask is not None and (simpler := _masked(make, op, x, mask)):
+        return simpler
+    choices = [cases for arg in args if (cases := _cases(make, arg))]
+    for condition, a, b in choices:  # f(c ? a : b) = c ? f(a) : f(b), where that settles something
+        if a.bits is not None or b.bits is not None or (mask is not None and op in ("zext", "sext")):
+            arms = [simplified(make, op, *[_assuming(make, arg, condition, arm) for arg in args]) for arm in (1, 2)]
+            return _select(make, condition, *arms)
+    for signed, other in (args, args[::-1]) if op in ("or", "xor") else ():  # y | (x & sign) = copysign(y, x)
+        if (term := signed.matches("and")) and term.args[1].bits is not None and term.args[1].bits & WORD == SIGN:
+            return _select(make, make.of("flt", term.args[0], make.constant(0)), make.scaled(other, -1.0), other)
+    return None
+
+
+def _masked(make: Formulas, op: str, x: Formula, bits: int) -> Formula | None:
+    word = bits & WORD
+    if (op, word) in (("and", WORD), ("or", 0), ("xor", 0)) or (op, bits) == ("add", 0):
+        return x
+    if (op, word) in (("and", 0), ("or", WORD)):
+        return make.constant(bits)
+    if (op, bits) == ("lt", 0) and (term := x.matches("sext")) and term.args[1].bits == 32 and _is_float(term.args[0]):
+        return make.of("flt", term.args[0], make.constant(0))
+    if not _is_float(x):
+        return None
+    if (op, bits) == ("zext", 32):
+        return x
+    if (op, word) == ("and", WORD ^ SIGN):
+        return make.of("fabs", x)
+    if (op, word) == ("or", SIGN):
+        return make.scaled(make.of("fabs", x), -1.0)
+    return make.scaled(x, -1.0) if (op, word) == ("xor", SIGN) else None

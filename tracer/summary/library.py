@@ -1,0 +1,90 @@
+"""What the library functions that kernels call do."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from btdsec.tracer.errors import UnsupportedError
+from btdsec.tracer.summary.arithmetic import ONE, to_bits
+from btdsec.tracer.summary.memory import STACK
+from btdsec.tracer.summary.values import Node, Value, add, integer, zext
+
+if TYPE_CHECKING:
+    from btdsec.tracer.summary.interpreter import Interpreter
+
+MATHS: dict[str, Callable[..., Value]] = {
+    **{
+        f"{op}f": (lambda x, y, op=op: Node(op, x))
+        for op in "exp log tanh erf sqrt sin cos floor ceil trunc rint".split()
+    },
+    "nearbyintf": lambda x, y: Node("rint", x),
+    "roundevenf": lambda x, y: Node("rint", x),
+    "fabsf": lambda x, y: Node("fabs", x),
+    "powf": lambda x, y: Node("pow", x, y),
+    "fmaxf": lambda x, y: Node("fmax", x, y),
+    "fminf": lambda x, y: Node("fmin", x, y),
+    "exp2f": lambda x, y: Node("exp", Node("fmul", x, int(to_bits(math.log(2))))),
+    "expm1f": lambda x, y: Node("fsub", Node("exp", x), ONE),
+    "log1pf": lambda x, y: Node("log", Node("fadd", x, ONE)),
+}
+# The position of the size among each allocator's arguments
+ALLOCATORS = {"malloc": 0, "_Znwm": 0, "_Znam": 0, "aligned_alloc": 1, "memalign": 1, "TVMBackendAllocWorkspace": 2}
+IGNORED = {"free", "_ZdlPv", "_ZdaPv", "TVMBackendFreeWorkspace", "TVMBackendParallelBarrier", "TVMAPISetLastError"}
+FATAL = {"abort", "exit", "_exit", "__stack_chk_fail", "__assert_fail", "__assert_func"}
+
+
+def call(name: str, interpreter: Interpreter) -> None:
+    isa, machine = interpreter.isa, interpreter.machine
+    plain = name.removeprefix("__").removesuffix("_finite")
+    if name in FATAL:
+        machine.guard = False
+    elif plain in MATHS:
+        isa.give_float(machine, MATHS[plain](isa.float_argument(machine, 0), isa.float_argument(machine, 1)))
+    elif name in IGNORED:
+        isa.give(machine, 0)
+    elif name in ALLOCATORS:
+        isa.give(machine, _allocate(interpreter, ALLOCATORS[name]))
+    elif name in _PROCEDURES:
+        isa.give(machine, _PROCEDURES[name](interpreter, *[isa.argument(machine, i) for i in range(3)]))
+    else:
+        raise UnsupportedError(f"it calls {name!r}, an imported function whose code is not in the file")
+    isa.leave(machine)
+
+
+def _allocate(interpreter: Interpreter, position: int) -> int:
+    size = integer(interpreter.isa.argument(interpreter.machine, position))
+    if not isinstance(size, int):
+        raise UnsupportedError("it allocates an amount of memory that is only known when it runs")
+    return interpreter.machine.allocate(size & interpreter.machine.memory.mask)
+
+
+def _memset(interpreter: Interpreter, target: Value, byte: Value, length: Value) -> Value:
+    interpreter.machine.fill(target, length, lambda offset: add(0, zext(byte, 8), 0x0101_0101))
+    return target
+
+
+def _memcpy(interpreter: Interpreter, target: Value, source: Value, length: Value) -> Value:
+    interpreter.machine.fill(target, length, lambda offset: interpreter.machine.load(add(source, offset), 4))
+    return target
+
+
+def _launch(interpreter: Interpreter, task: Value, closure: Value, count: Value) -> Value:
+    """TVM's parallel launch, as one task: task(0, &{sync handle, number of tasks}, closure)."""
+    machine, isa = interpreter.machine, interpreter.isa
+    environment = STACK.stop - 0x100  # above the first frame
+    machine.store(environment + isa.address_bits // 8, 4, 1)
+    isa.invoke(machine, task, (0, environment, closure))
+    return 0
+
+
+_PROCEDURES: dict[str, Callable[[Interpreter, Value, Value, Value], Value]] = {
+    "memset": _memset,
+    "memcpy": _memcpy,
+    "memmove": _memcpy,
+    "TVMBackendParallelLaunch": _launch,
+    **{f"__aeabi_{name}{align}": _memcpy for name in ("memcpy", "memmove") for align in ("", "4", "8")},
+    **{f"__aeabi_memclr{align}": lambda i, to, length, _: _memset(i, to, 0, length) for align in ("", "4", "8")},
+    **{f"__aeabi_memset{align}": lambda i, to, length, byte: _memset(i, to, byte, length) for align in ("", "4", "8")},
+}
