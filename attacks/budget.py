@@ -26,7 +26,7 @@ class Budget:
         return math.floor(self.eps * LEVELS + 1e-4) / LEVELS
 
     def hold(self, clean: np.ndarray, candidates: np.ndarray) -> np.ndarray:
-        """The nearest 8-bit images inside the budget. `clean` is 8-bit; `candidates` are pixels, and may be anything."""
+        """The nearest 8-bit images inside the budget. `clean` is 8-bit; `candidates` are pixels, or anything."""
         held = np.empty_like(clean)
         for index, (image, candidate) in enumerate(zip(clean, candidates, strict=True)):
             change = np.nan_to_num(np.clip(candidate, 0, 1) * LEVELS - image)

@@ -91,5 +91,7 @@ def _encoding(stored: dict[str, Any], input_shape: tuple[int, ...], data: DataSe
             )
         layout = fresh.layout
     stated: dict[str, Any] = {key: data.per_channel(key) for key in ("mean", "std")}
-    stated = {key: value for key, value in (stated | {"scale": data.scale, "bgr": data.bgr}).items() if value is not None}
+    stated = {
+        key: value for key, value in (stated | {"scale": data.scale, "bgr": data.bgr}).items() if value is not None
+    }
     return replace(earlier, input_shape=input_shape, layout=layout, **stated)

@@ -38,7 +38,9 @@ def arrangement(input_shape: tuple[int, ...], settings: DataSettings, notes: Not
         layout, shape = settings.layout or "nchw", _unflattened(sides)
         notes.assume("image shape", list(shape), f"the input is {list(input_shape)}; target.input_shape sets it")
     else:
-        raise InputError(f"This is not an image classifier: its input has shape {list(input_shape)}. Only decompile it.")
+        raise InputError(
+            f"This is not an image classifier: its input has shape {list(input_shape)}. Only decompile it."
+        )
     if settings.layout is None:
         notes.assume("data.layout", layout, f"the input has shape {list(input_shape)}")
     for key in ("mean", "std"):

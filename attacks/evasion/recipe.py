@@ -119,4 +119,6 @@ def _check_units(written: object, l2: bool) -> None:
             f"For {eps:g} levels of 255, write attack.eps={eps:g}/255."
         )
     if eps * LEVELS < 1 - 1e-4:
-        raise InputError(f"attack.eps={written} is below one 8-bit level, so no pixel could change. Give 1/255 or more.")
+        raise InputError(
+            f"attack.eps={written} is below one 8-bit level, so no pixel could change. Give 1/255 or more."
+        )

@@ -23,7 +23,9 @@ KNOWLEDGE = {
 def judge(trial: Trial, measurement: Measurement, budget: Budget) -> Verdict:
     attack, noise = measurement.rates["binary"], measurement.rates["noise"]
     if doubts := _doubts(trial):
-        return Verdict("inconclusive", f"Inconclusive: {'; '.join(doubts)}. The examples fooled the binary on {attack}.")
+        return Verdict(
+            "inconclusive", f"Inconclusive: {'; '.join(doubts)}. The examples fooled the binary on {attack}."
+        )
     limit = str(budget)
     if budget.eps is None and budget.area is None and attack.count:
         limit = f"the median change has an L2 norm of {norms(measurement.examples)['l2']['median']:.3g}"

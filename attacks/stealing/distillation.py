@@ -76,7 +76,10 @@ class Distillation:
             outcomes["noise_student"] = predict(self._on_noise(setup, estimator.model), real).argmax(1) == answers
             outcomes["query_student"] = predict(self._by_queries(setup), real).argmax(1) == answers
         if setup.data.labels is not None:
-            outcomes |= {"clean_accuracy": answers == setup.data.labels, "student_accuracy": labels == setup.data.labels}
+            outcomes |= {
+                "clean_accuracy": answers == setup.data.labels,
+                "student_accuracy": labels == setup.data.labels,
+            }
         rates = {name: Rate.of(outcome) for name, outcome in outcomes.items()}
         examples = Examples("hit", real, labels, answers, setup.data.sources)
         return Outcome(_verdict(rates), THREAT_MODEL, examples, rates, details, student)
@@ -86,7 +89,9 @@ class Distillation:
         return self.rounds * self.images
 
     def _student(self, setup: Setup) -> nn.Module:
-        return new_student(setup.victim.encoding.image_shape, setup.classes.count, self.width).to(device_of(setup.model))
+        return new_student(setup.victim.encoding.image_shape, setup.classes.count, self.width).to(
+            device_of(setup.model)
+        )
 
     def _lessons(self, setup: Setup, teacher: nn.Module) -> Lessons:
         return Lessons(self._student(setup), teacher, self.rounds * self.training_steps, _batch_size(setup, 64))

@@ -62,7 +62,10 @@ class Inversion:
         judged = None if setup.reference is None else predict(setup.reference, images).argmax(1)
         answers = setup.victim.answers(images, "synthesised images")
         examples = Examples("hit", images, labels, answers, np.full(len(labels), "synthesised"), judged=judged)
-        rates = {"binary": Rate.of(answers == labels), "model": Rate.of(predict(setup.model, images).argmax(1) == labels)}
+        rates = {
+            "binary": Rate.of(answers == labels),
+            "model": Rate.of(predict(setup.model, images).argmax(1) == labels),
+        }
         if judged is not None:
             rates["judge"] = Rate.of(judged == labels)
             details["success_on_judge"] = rates["judge"].share

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -34,10 +35,8 @@ class FeaturePrior:
         seen: dict[nn.Module, Moments] = {}
 
         def record(layer: nn.Module, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
-            features = inputs[0] if self.norms else output
-            mean = features.mean((0, 2, 3))
-            variance = (features * features).mean((0, 2, 3)) - mean * mean  # several times faster than var()
-            seen[layer] = mean, variance.clamp(min=1e-12).sqrt()
+            mean, mean_square = _RawMoments.apply(inputs[0] if self.norms else output)
+            seen[layer] = mean, (mean_square - mean * mean).clamp(min=1e-12).sqrt()
 
         with ExitStack() as hooks:
             for layer in self.layers:
@@ -64,6 +63,21 @@ class FeaturePrior:
         with torch.no_grad(), self.watching() as seen:
             model(dead_leaves(SAMPLES, shape).to(device))
         return seen
+
+
+class _RawMoments(torch.autograd.Function):
+    """Each channel's mean and mean square. Autograd's own gradient takes six passes over the features, and this one."""
+
+    @staticmethod
+    def forward(context: Any, features: torch.Tensor) -> Moments:
+        context.save_for_backward(features)
+        return features.mean((0, 2, 3)), features.square().mean((0, 2, 3))
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> torch.Tensor:
+        (features,) = context.saved_tensors
+        of_mean, of_square = (each.view(-1, 1, 1) / features[:, 0].numel() for each in gradients)
+        return torch.addcmul(of_mean, features, 2 * of_square)
 
 
 def _has_data(norm: nn.BatchNorm2d) -> bool:

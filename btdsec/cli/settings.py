@@ -6,7 +6,7 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +71,7 @@ class Settings:
     surrogate: str | None
     recompile: RecompileSettings
     attack: dict = field(default_factory=dict)
+    overrides: list = field(default_factory=list)  # what the settings were composed from, for the report
 
     def __post_init__(self) -> None:
         one_of(self.task, TASKS, "task")
@@ -89,13 +90,13 @@ class Settings:
 
 def compose(overrides: Sequence[str]) -> Settings:
     with plain_errors():
-        return checked(_composed(overrides))
+        return checked(_composed(overrides), overrides)
 
 
-def checked(config: DictConfig) -> Settings:
+def checked(config: DictConfig, overrides: Sequence[str]) -> Settings:
     values = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     try:
-        return build(Settings, values)
+        return replace(build(Settings, values), overrides=list(overrides))
     except TypeError as cause:
         raise InputError(f"A key was deleted with ~ ({cause}). Set it to null instead.") from cause
 
@@ -115,7 +116,9 @@ def plain_errors() -> Iterator[None]:
         raise InputError(f"There is no config {cause.missing_cfg_file}. {choices}{extra}") from cause
     except OverrideParseException as cause:
         word = cause.override.lstrip("+")
-        raise InputError(f"Cannot read {word}. Write a list as [1,2], and put other text in quotes: \"'...'\".") from cause
+        raise InputError(
+            f"Cannot read {word}. Write a list as [1,2], and put other text in quotes: \"'...'\"."
+        ) from cause
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as cause:
         reason = f"{cause}\n{cause.__cause__}" if cause.__cause__ else str(cause)
         if reason.startswith("Ambiguous value"):

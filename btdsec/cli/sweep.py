@@ -49,9 +49,11 @@ def run(overrides: Sequence[str]) -> None:
 
 
 def _job(config: DictConfig) -> None:
-    folder = Path(HydraConfig.get().runtime.output_dir)
+    job = HydraConfig.get()
+    folder = Path(job.runtime.output_dir)
+    overrides = [*job.overrides.task, *(word for word in job.overrides.hydra if word.startswith("hydra.searchpath="))]
     with show_log():  # this may be another process, or another machine
-        tasks.run(replace(checked(config), output_dir=str(folder)), shared=folder.parent / SHARED)
+        tasks.run(replace(checked(config, overrides), output_dir=str(folder)), shared=folder.parent / SHARED)
 
 
 def _expand(overrides: Sequence[str]) -> list[tuple[str, ...]]:
@@ -59,7 +61,10 @@ def _expand(overrides: Sequence[str]) -> list[tuple[str, ...]]:
     with plain_errors():
         parsed = OverridesParser.create().parse_overrides(list(overrides))
         choices = [
-            [f"{each.get_key_element()}={value}" for value in itertools.islice(each.sweep_string_iterator(), MAX_JOBS + 1)]
+            [
+                f"{each.get_key_element()}={value}"
+                for value in itertools.islice(each.sweep_string_iterator(), MAX_JOBS + 1)
+            ]
             if each.is_sweep_override()
             else [word]
             for word, each in zip(overrides, parsed, strict=True)

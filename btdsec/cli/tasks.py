@@ -27,12 +27,12 @@ def run(settings: Settings, shared: Path | None = None) -> None:
     if settings.task in ("decompile", "recompile"):
         verdict = (_decompile if settings.task == "decompile" else _recompile)(with_demo(settings), folder)
     else:
-        from btdsec.cli import assess, export  # torch and ART
+        from btdsec.cli import assess, publish  # torch and ART
 
         if settings.task == "attack":
             verdict = assess.attack(settings, folder, shared)
         else:
-            verdict = (assess.replay if settings.task == "replay" else export.export)(settings, folder)
+            verdict = (assess.replay if settings.task == "replay" else publish.export)(settings, folder)
     say(f"{verdict}\nReport: {folder / 'report.html'}")
 
 
@@ -61,7 +61,9 @@ def recover(settings: Settings) -> Recovered:
         return btdsec.decompile(path, **hints)
     if hints:
         key = next(iter(hints))
-        raise InputError(f"{path} is decompiled already, so target.{key} would change nothing. Give the binary instead.")
+        raise InputError(
+            f"{path} is decompiled already, so target.{key} would change nothing. Give the binary instead."
+        )
     return btdsec.load(path)
 
 
@@ -76,5 +78,7 @@ def _recompile(settings: Settings, folder: Path) -> str:
 
     linker_for(settings.recompile.cpu)  # refuses an unknown CPU or a missing compiler before the long work
     with recover(settings) as recovered:
-        report = btdsec.recompile(recovered, cpu=settings.recompile.cpu, output_dir=folder, overwrite=settings.overwrite)
+        report = btdsec.recompile(
+            recovered, cpu=settings.recompile.cpu, output_dir=folder, overwrite=settings.overwrite
+        )
     return str(report["recompile"]["summary"])

@@ -1,0 +1,1 @@
+"""What an attack leaves for people: pictures, tables, plots, and its sections of report.html."""
