@@ -12,7 +12,6 @@ import numpy as np
 
 from btdsec.graph.ir import Graph, Tensor, in_order
 from btdsec.graph.runtime import Session
-from btdsec.raising.layout import Layout
 from btdsec.raising.result import Kernel, Placed, Raised
 from btdsec.verification.observations import Observation
 from btdsec.verification.tolerance import Difference, compare, logarithm, sensitivity

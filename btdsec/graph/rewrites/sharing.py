@@ -1,0 +1,121 @@
+"""Compute each value once."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import numpy as np
+
+from btdsec.graph.ir import FLOAT, Graph, Tensor, in_order
+from btdsec.graph.ops import compact, is_constant
+from btdsec.graph.rewrites.arithmetic import scaled
+from btdsec.graph.rewrites.engine import with_inputs
+
+_ROUNDING = 2e-6
+
+
+def share_equal(graph: Graph) -> Graph:
+    """Common subexpressions."""
+    seen: dict[Hashable, list[Tensor]] = defaultdict(list)
+    new: dict[Tensor, Tensor] = {}
+    for old in in_order(graph.outputs):
+        tensor = with_inputs(old, *(new[source] for source in old.inputs))
+        alike = seen[_key(tensor)]
+        twins = (other for other in alike if not is_constant(other) or np.array_equal(other.value, tensor.value))
+        new[old] = next(twins, tensor)
+        if new[old] is tensor:
+            alike.append(tensor)
+    return Graph(graph.inputs, tuple(new[output] for output in graph.outputs))
+
+
+def _key(tensor: Tensor) -> Hashable:
+    if is_constant(tensor):
+        return tensor.shape, tensor.dtype, tensor.value.flat[:64].tobytes()
+    if not tensor.inputs or tensor.op == "Unknown":
+        return tensor
+    inputs = frozenset(tensor.inputs) if tensor.op in ("Add", "Mul", "Max", "Min") else tensor.inputs
+    return tensor.op, inputs, tensor.shape, tensor.dtype, repr(sorted(tensor.attrs.items()))
+
+
+@dataclass(frozen=True)
+class _Form:
+    """sum(coefficient * term) + offset, and the operators that compute it."""
+
+    terms: dict[Tensor, np.ndarray]
+    offset: np.ndarray
+    operators: frozenset[Tensor] = frozenset()
+
+
+def share_proportional(graph: Graph) -> Graph:
+    """With u = t + b, the multiplied-out t / 6 + (b / 6 + 0.5) becomes u / 6 + 0.5.
+
+    An activation that uses its argument twice is then a function of one tensor again.
+    """
+    order = in_order(graph.outputs)
+    forms = _linear_forms(order)
+    families: dict[frozenset[Tensor], list[Tensor]] = defaultdict(list)
+    for sum_ in dict.fromkeys(x for tensor in order if tensor not in forms for x in tensor.inputs if x in forms):
+        families[frozenset(forms[sum_].terms)].append(sum_)
+    plan = {}
+    for family in families.values():
+        pivots: list[Tensor] = []
+        for member in sorted(family, key=lambda tensor: len(forms[tensor].operators)):
+            ratios = ((pivot, _ratio(forms[member], forms[pivot])) for pivot in pivots if pivot.shape == member.shape)
+            pivot, ratio = next(((pivot, ratio) for pivot, ratio in ratios if ratio), (member, None))
+            if ratio is None:
+                pivots.append(member)
+            elif pivot not in forms[member].operators:
+                plan[member] = (pivot, *ratio)
+    return _carry_out(graph, order, plan)
+
+
+def _carry_out(graph: Graph, order: list[Tensor], plan: dict[Tensor, tuple[Tensor, np.ndarray, np.ndarray]]) -> Graph:
+    new: dict[Tensor, Tensor] = {}
+    for old in order:
+        for needed in in_order([plan[old][0] if old in plan else old], new):
+            new[needed] = with_inputs(needed, *(new[source] for source in needed.inputs))
+        if old in plan:
+            pivot, scale, shift = plan[old]
+            new[old] = scaled(new[pivot], scale, shift)
+    return Graph(graph.inputs, tuple(new[output] for output in graph.outputs))
+
+
+def _linear_forms(order: list[Tensor]) -> dict[Tensor, _Form]:
+    forms: dict[Tensor, _Form] = {}
+
+    def form(x: Tensor) -> _Form:
+        if is_constant(x):
+            return _Form({}, x.value.astype(float))
+        return forms.get(x) or _Form({x: np.ones(())}, np.zeros(()))
+
+    for tensor in order:
+        if tensor.dtype != FLOAT or not (tensor.op == "Add" or (tensor.op == "Mul" and is_constant(tensor.inputs[1]))):
+            continue
+        left, right = map(form, tensor.inputs)
+        if tensor.op == "Add":
+            terms = {x: left.terms.get(x, 0) + right.terms.get(x, 0) for x in left.terms | right.terms}
+            offset = left.offset + right.offset
+        else:
+            terms, offset = {x: c * right.offset for x, c in left.terms.items()}, left.offset * right.offset
+        forms[tensor] = _Form(
+            {x: np.asarray(c) for x, c in terms.items()}, offset, left.operators | right.operators | {tensor}
+        )
+    return forms
+
+
+def _ratio(form: _Form, pivot: _Form) -> tuple[np.ndarray, np.ndarray] | None:
+    """(scale, shift) with form = scale * pivot + shift. The shift is one number."""
+    if len(form.terms) == 1 and form.offset.size == 1:
+        return None  # it is a plain function of its one term already
+    scales = [form.terms[x] / pivot.terms[x] for x in form.terms]
+    scale = scales[0]
+    if not all(np.isfinite(other).all() and np.allclose(other, scale, _ROUNDING, 0) for other in scales):
+        return None
+    scale = np.median(scale) if np.allclose(scale, np.median(scale), _ROUNDING, 0) else compact(np.asarray(scale))
+    shifts = form.offset - scale * pivot.offset
+    slack, shift = _ROUNDING * (np.abs(form.offset) + np.abs(shifts)).max(), np.median(shifts)
+    if np.abs(shifts - shift).max() > slack:
+        return None
+    return np.asarray(scale), np.asarray(shift if abs(shift) > slack else 0)
