@@ -14,6 +14,7 @@ from btdsec.tracer.memory import bytes_from, is_code
 from btdsec.tracer.program import Image, Isa
 
 WINDOW = 512  # bytes decoded at a time
+MICROCONTROLLER = capstone.CS_MODE_THUMB | capstone.CS_MODE_MCLASS
 CONDITION = "(?:eq|ne|cs|hs|cc|lo|mi|pl|vs|vc|hi|ls|ge|lt|gt|le)"
 
 
@@ -42,6 +43,7 @@ FLOWS: dict[Isa, Flow] = {
         re.compile(r"(b|bx|tb[bh]|udf)(\.w)? |(pop|ldm)(\.w)? .*pc|(ldr|mov|add)(\.w)? pc"),
     ),
 }
+FLOAT_PRODUCT = re.compile(r"v?mul[ps]s|vfn?m(add|sub)\d|fn?m(ul|add|sub|l[as]) |v(n?mul|n?ml[as]|fn?m[as])\w*\.f32")
 EXTENSIONS: dict[Isa, dict[str, str]] = {
     "x86-64": {
         "SSE2": r"[^v]\w+ .*xmm",
@@ -74,15 +76,15 @@ def _decoder(isa: Isa, thumb: bool) -> capstone.Cs:
     return capstone.Cs(capstone.CS_ARCH_X86, capstone.CS_MODE_64)
 
 
-def decode(image: Image, address: int) -> Iterator[Instruction]:
+def decode(image: Image, address: int, window: int = WINDOW) -> Iterator[Instruction]:
     """Consecutive instructions, up to the first bytes that are none."""
     thumb = image.isa == "arm" and bool(address & 1)
     while is_code(image, address - thumb):
-        code = bytes_from(image, address - thumb)[:WINDOW].tobytes()
-        rows = [
-            Instruction(at + thumb, *rest)
-            for at, *rest in _decoder(image.isa, thumb).disasm_lite(code, address - thumb)
-        ]
+        code = bytes_from(image, address - thumb)[:window].tobytes()
+        found = list(_decoder(image.isa, thumb).disasm_lite(code, address - thumb))
+        if thumb and not found:  # a Cortex-M's system instructions
+            found = list(capstone.Cs(capstone.CS_ARCH_ARM, MICROCONTROLLER).disasm_lite(code, address - 1, 1))
+        rows = [Instruction(at + thumb, *rest) for at, *rest in found]
         if not rows:
             return
         # A fresh decoder knows nothing of an IT block that began before it.
@@ -177,4 +179,4 @@ def is_vex(instruction: Instruction) -> bool:
 
 
 def has_vex(image: Image, entries: list[int]) -> bool:
-    return any(map(is_vex, sweep(image, entries, 1_000_000)))
+    return image.isa == "x86-64" and any(map(is_vex, sweep(image, entries, 1_000_000)))

@@ -12,6 +12,7 @@ from btdsec.tracer.program import RESERVED, Image, Isa, Segment
 
 PAGE = 0x1000
 GAP = 0x1_0000  # between neighbours, so that an overrun touches nothing else
+PERIPHERALS = range(0x4000_0000, 0x6000_0000)  # of a Cortex-M: left unmapped, so that board code faults at once
 STUB_SIZE = 0x40  # between the addresses of two imports: room for a runner to put a routine there
 
 
@@ -67,7 +68,7 @@ class AddressSpace:
     def __init__(self, image: Image, taken: Iterable[range] = ()) -> None:
         self.taken = [range(segment.address, segment.end) for segment in image.segments]
         self.taken += [range(address, address + STUB_SIZE) for address in image.imports]
-        self.taken = merge([*self.taken, RESERVED, *taken], GAP)
+        self.taken = merge([*self.taken, RESERVED, PERIPHERALS, *taken], GAP)
         # A native child's own program and heap may lie anywhere in the first gigabytes.
         self.window = range(0x1000_0000, RESERVED.start) if image.isa == "arm" else range(1 << 36, 1 << 39)
 

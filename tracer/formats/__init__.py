@@ -2,21 +2,54 @@
 
 from __future__ import annotations
 
-from btdsec.tracer.errors import UnsupportedError
+import math
+
+import numpy as np
+
+from btdsec.tracer.errors import InputError, UnsupportedError
 from btdsec.tracer.formats.elf import MAGIC, load_elf
+from btdsec.tracer.formats.function import firmware, plain
+from btdsec.tracer.formats.objects import is_object, load_objects
+from btdsec.tracer.formats.quantised import refuse_quantised_tensors
 from btdsec.tracer.formats.reader import map_file, starts_with
-from btdsec.tracer.formats.tvm import relax
+from btdsec.tracer.formats.tvm import relax, relay
 from btdsec.tracer.program import Program
 from btdsec.tracer.target import Target
 
 __all__ = ["load"]
 
+# What people often bring in place of a binary, by its first bytes.
+OTHER_FILES = {
+    b"MZ": "a Windows program. Use a build for Linux or bare metal",
+    b"\xcf\xfa\xed\xfe": "a macOS program. Use a build for Linux or bare metal",
+    b"\x1f\x8b": "a gzip archive. Unpack it and name the binary inside",
+    b"PK\x03\x04": "a zip archive. Unpack it and name the binary inside",
+    b"\xb7\x9c\x04\x05\x4f\x8d\xe5\xf7": "a TVM parameter file. Name the library that goes with it",
+}
+
 
 def load(target: Target) -> Program:
-    data = map_file(target.path)
+    program = _by_content(target, map_file(target.path))
+    refuse_quantised_tensors(program)
+    if not (program.calls and program.inputs and program.outputs):
+        raise UnsupportedError(f"{target.path} holds no neural network: its graph computes nothing from an input.")
+    source, given = program.inputs[0], target.input_shape
+    if given is not None and math.prod(given) != source.buffer.size:
+        taken = list(source.shape or [source.buffer.size])
+        raise InputError(f"target.input_shape is {list(given)}, but the binary takes {taken}. Correct it.")
+    return program
+
+
+def _by_content(target: Target, data: np.ndarray) -> Program:
+    if is_object(data):
+        return plain.load(load_objects(target.path, data), target)
     if not starts_with(data, MAGIC):
-        raise UnsupportedError(f"{target.path} is not an ELF file or an IREE module. Name the compiled binary.")
+        unknown = "not an ELF file or an IREE module. Name the compiled binary"
+        what = next((what for magic, what in OTHER_FILES.items() if starts_with(data, magic)), unknown)
+        raise UnsupportedError(f"{target.path} is {what}.")
     elf = load_elf(target.path, data)
     if relax.claims(elf):
         return relax.load(elf, target)
-    raise UnsupportedError(f"{target.path} holds no graph. Name its inference function with target.entry.")
+    if relay.claims(elf):
+        return relay.load(elf, target)
+    return firmware.load(elf, target) if elf.kind == "firmware" else plain.load(elf, target)

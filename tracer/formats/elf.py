@@ -31,7 +31,7 @@ RELATIVE = {"x86-64": 8, "aarch64": 1027, "arm": 23}
 ABSOLUTE = {"x86-64": 1, "aarch64": 257, "arm": 2}
 SLOTS = {"x86-64": (6, 7), "aarch64": (1025, 1026), "arm": (21, 22)}  # GLOB_DAT, JUMP_SLOT
 EXECUTE, WRITE = 1, 2
-HARD_FLOAT = 0x400
+SOFT_FLOAT, HARD_FLOAT = 0x200, 0x400
 # pyelftools trusts the file, so damage surfaces as almost any built-in error.
 PARSE_ERRORS = (
     ELFError, ConstructError, struct.error, zlib.error, ArithmeticError, AssertionError, AttributeError,
@@ -48,7 +48,7 @@ class Elf:
     functions: dict[str, int] = field(default_factory=dict)
     entry: int = 0
     constructors: tuple[int, ...] = ()
-    stored: tuple[Segment, ...] = ()  # firmware only: initialised RAM at the place where flash keeps it
+    cleared: tuple[range, ...] = ()  # the memory that starts as zeros
 
 
 class _Stream(io.RawIOBase):
@@ -89,6 +89,15 @@ def isa_of(path: Path, file: Any) -> Isa:
     return isa
 
 
+def is_soft_float(file: Any) -> bool:
+    """A linker states the convention in the header's flags. An object has only its build attributes."""
+    if file["e_machine"] != "EM_ARM" or file["e_flags"] & (HARD_FLOAT | SOFT_FLOAT):
+        return file["e_machine"] == "EM_ARM" and not file["e_flags"] & HARD_FLOAT
+    vendors = bounded(v for table in file.iter_sections("SHT_ARM_ATTRIBUTES") for v in table.iter_subsections("aeabi"))
+    groups = bounded(group for vendor in vendors for group in vendor.iter_subsubsections())
+    return not any(row.value == 1 for group in groups for row in group.iter_attributes("TAG_ABI_VFP_ARGS"))
+
+
 def bounded(items: Iterator[Any]) -> list[Any]:
     found = list(islice(items, limits.TABLE_LENGTH.maximum + 1))
     limits.TABLE_LENGTH.check(len(found))
@@ -107,10 +116,11 @@ class Imports:
     def __init__(self, start: int) -> None:
         self.zeros = Segment(align(start, GAP) + GAP, np.zeros(PAGE, np.uint8), writable=True)
         self.stubs: dict[str, int] = {}
-        self.has_variables = False
+        self.has_variables = self.thumb = False
 
     def function(self, name: str) -> int:
-        return self.stubs.setdefault(printable(name), self.zeros.address + GAP + STUB_SIZE * len(self.stubs))
+        address = self.zeros.address + GAP + STUB_SIZE * len(self.stubs) + self.thumb
+        return self.stubs.setdefault(printable(name), address)
 
     def variable(self) -> int:
         self.has_variables = True
@@ -147,10 +157,9 @@ class Loader:
             # TVM's runtime fills these pointers in when it opens a library.
             if name.startswith("__TVM") and name not in functions:
                 self._store(address, self.imports.function(name.removeprefix("__")))
-        soft_float = self.isa == "arm" and not self.file["e_flags"] & HARD_FLOAT
-        image = self.imports.image(self.isa, self.segments, self.base, soft_float)
+        image = self.imports.image(self.isa, self.segments, self.base, is_soft_float(self.file))
         entry = self.base + self.file["e_entry"]
-        return Elf(self.path, self._kind(), image, symbols, functions, entry, self._constructors(), self._stored())
+        return Elf(self.path, self._kind(), image, symbols, functions, entry, self._constructors(), self._cleared())
 
     def _kind(self) -> str:
         if any(header["p_type"] == "PT_INTERP" for header in self.headers):
@@ -170,9 +179,9 @@ class Loader:
             raise UnsupportedError(f"{self.path} loads at {header['p_vaddr']:#x}, which is reserved. Link it lower.")
         return segment
 
-    def _stored(self) -> tuple[Segment, ...]:
-        moved = [header for header in self.loads if header["p_paddr"] != header["p_vaddr"] and header["p_filesz"]]
-        return tuple(Segment(h["p_paddr"], contents(self.data, h["p_offset"], h["p_filesz"])) for h in moved)
+    def _cleared(self) -> tuple[range, ...]:
+        spans = (range(s.address + h["p_filesz"], s.end) for h, s in zip(self.loads, self.segments, strict=True))
+        return tuple(filter(None, spans))
 
     @cached_property
     def _symbols(self) -> list[Any]:

@@ -42,6 +42,7 @@ MAP_SHARED, MAP_FIXED_NOREPLACE = 1, 0x100000
 M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
 
 libc = ctypes.CDLL(None, use_errno=True)
+errno_location = ctypes.CFUNCTYPE(ctypes.POINTER(ctypes.c_int))(("__errno_location", libc))
 word = ctypes.c_uint64
 Function = ctypes.CFUNCTYPE(ctypes.c_int, *[word] * 8)
 Task = ctypes.CFUNCTYPE(ctypes.c_int, word, ctypes.c_void_p, word)
@@ -131,7 +132,9 @@ class Pool:
 
 
 def on_crash(number: int, details: int, context: int) -> int:
-    reply(number, word.from_address(context + 168).value, word.from_address(details + 16).value)  # RIP, si_addr
+    starved = errno_location().contents.value == errno.ENOMEM  # the crash follows an allocation that failed
+    counter, address = word.from_address(context + 168).value, word.from_address(details + 16).value  # RIP, si_addr
+    reply(errno.ENOMEM << 8 if starved else number, counter, address)
     os._exit(1)
 
 

@@ -1,4 +1,4 @@
-"""Chooses the machine for a program. There is no unconfined one to choose."""
+"""Chooses the machine for some code. There is no unconfined one to choose."""
 
 from __future__ import annotations
 
@@ -6,43 +6,47 @@ import logging
 import os
 import shutil
 import sys
+from collections.abc import Sequence
 
+from btdsec.tracer import limits
 from btdsec.tracer.errors import RunError
 from btdsec.tracer.instructions import has_vex
-from btdsec.tracer.program import Program
+from btdsec.tracer.memory import AddressSpace
+from btdsec.tracer.program import Image
 from btdsec.tracer.runners.emulator import Emulator, Workspace
 from btdsec.tracer.runners.guest import GUESTS
 from btdsec.tracer.runners.machine import Machine, UnconfinableError
 from btdsec.tracer.runners.native import Native
-from btdsec.tracer.runners.placement import Placement, buffers_of, size_of
 from btdsec.tracer.runners.qemu import Qemu
-from btdsec.tracer.runners.space import Space
+from btdsec.tracer.runners.space import Space, Span
 
 log = logging.getLogger(__name__)
 NATIVE, UNICORN, QEMU = "native, confined", "Unicorn", "qemu-user, confined"
-LARGE = 1 << 20  # bytes of tensors from which qemu-user repays its start and its slower library calls
+LARGE = 8 << 20  # bytes of tensors from which qemu-user repays its start and its slower library calls
 
 
-def qemu_for(program: Program) -> str | None:
+def qemu_for(image: Image) -> str | None:
     """Firmware stays in Unicorn, since a Linux process cannot map low addresses."""
-    image = program.image
     if sys.platform != "linux" or image.isa not in GUESTS or not image.base or any(a & 1 for a in image.imports):
         return None
     command = GUESTS[image.isa].command
     found = shutil.which(command) or shutil.which(f"{command}-static")
-    large = sum(size_of(buffer) for call in program.calls for buffer in buffers_of(call)) >= LARGE
-    return os.path.realpath(found) if found and large else None
+    return found and os.path.realpath(found)
 
 
 class Engine:
-    def __init__(self, program: Program) -> None:
-        self.image, self.qemu = program.image, qemu_for(program)
-        self.entries = [call.frame.entry for call in program.calls]
-        self.name = NATIVE if self.image.isa == "x86-64" else QEMU if self.qemu else UNICORN
+    def __init__(self, image: Image, entries: list[int], tensor_bytes: int = 0) -> None:
+        self.image, self.entries = image, entries
+        self.qemu = qemu_for(image) if tensor_bytes >= LARGE else None
+        self.name = NATIVE if image.isa == "x86-64" else QEMU if self.qemu else UNICORN
 
-    def space(self, placement: Placement) -> Space:
-        self.workspace = Workspace.reserve(self.image, placement.addresses)
-        return Space(self.image, placement.addresses, [*placement.spans, *self.workspace.spans()])
+    @property
+    def probe_seconds(self) -> limits.Limit:
+        return limits.PROBE_SECONDS if self.name == NATIVE else limits.EMULATED_PROBE_SECONDS
+
+    def space(self, addresses: AddressSpace, spans: Sequence[Span]) -> Space:
+        self.workspace = Workspace.reserve(self.image, addresses)
+        return Space(self.image, addresses, [*spans, *self.workspace.spans()])
 
     def start(self, space: Space) -> Machine:
         try:
@@ -51,7 +55,7 @@ class Engine:
             if self.name == QEMU and self.qemu:
                 return Qemu(self.qemu, space, self.workspace)
         except UnconfinableError as cause:
-            if self.image.isa == "x86-64" and has_vex(self.image, self.entries):
+            if has_vex(self.image, self.entries):
                 raise RunError(
                     f"{cause}, and the emulator cannot run AVX code. Use an x86-64 Linux host that allows seccomp."
                 ) from cause

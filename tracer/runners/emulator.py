@@ -73,9 +73,10 @@ class Workspace:
 
     @classmethod
     def reserve(cls, image: Image, addresses: AddressSpace) -> Workspace:
-        heap_size = limits.HEAP_SIZE.maximum // (4 if image.isa == "arm" else 1)
-        stack, heap = addresses.allocate(STACK_SIZE), addresses.allocate(heap_size)
-        return cls(range(stack, stack + STACK_SIZE), range(heap, heap + heap_size), addresses.allocate(limits.MIB))
+        share = 8 if image.isa == "arm" else 1
+        stack_size, heap_size = STACK_SIZE // share, limits.HEAP_SIZE.maximum // share
+        stack, heap = addresses.allocate(stack_size), addresses.allocate(heap_size)
+        return cls(range(stack, stack + stack_size), range(heap, heap + heap_size), addresses.allocate(limits.MIB))
 
     def spans(self) -> list[Span]:
         return [(self.stack, READ | WRITE), (self.heap, READ | WRITE)]
@@ -121,8 +122,8 @@ class Emulator:
         self.worker.shutdown()
         self.space.close()
 
-    def execute(self, steps: Sequence[Step]) -> None:
-        self.within(limits.EMULATED_SECONDS, lambda: [self.call(*step) for step in steps])
+    def execute(self, steps: Sequence[Step], seconds: limits.Limit = limits.EMULATED_SECONDS) -> None:
+        self.within(seconds, lambda: [self.call(*step) for step in steps])
 
     def within(self, seconds: limits.Limit, work: Callable[[], object]) -> None:
         """Emulate on another thread, so that this one can stop it at the limit or on Ctrl-C."""

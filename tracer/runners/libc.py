@@ -90,6 +90,7 @@ class Library:
         self.space, self.heap, self.width = space, Heap(heap), pointer_size(space.image.isa)
         self.one_task = self.heap.allocate(16)  # a TVMParallelGroupEnv: a handle, then the number of tasks
         space.write(self.one_task + self.width, b"\1")
+        self.on_copy: Callable[[int, int], None] = lambda source, size: None
         allocate, free = self.heap.allocate, self.heap.free
         # name: (behaviour, the positions of the arguments that it takes)
         table: dict[str, tuple[Callable[..., int], tuple[int, ...]]] = {
@@ -138,6 +139,7 @@ class Library:
 
     def _copy(self, target: int, source: int, size: int) -> int:
         if size:
+            self.on_copy(source, size)
             self.space.view(target, size)[:] = self.space.view(source, size)
         return target
 

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from btdsec.tracer.errors import RunError, UnsupportedError
+from btdsec.tracer.limits import Limit
 from btdsec.tracer.program import Image
 
 Step = tuple[int, tuple[int, ...]]  # a function's address, and its integer arguments
 
 
 class Machine(Protocol):
-    def execute(self, steps: Sequence[Step]) -> None: ...
+    def execute(self, steps: Sequence[Step], seconds: Limit = ...) -> None: ...
 
     def abort(self) -> None:
         """From any thread: make `execute` fail soon."""
@@ -22,6 +23,12 @@ class Machine(Protocol):
 
 class UnconfinableError(RunError):
     """This host cannot confine a child process."""
+
+
+class AccessError(RunError):
+    """The binary used memory that it does not own."""
+
+    address = 0
 
 
 def aborted() -> RunError:
@@ -35,11 +42,13 @@ def missing_import(name: str) -> UnsupportedError:
     )
 
 
-def bad_access(image: Image, counter: int, address: int) -> RunError:
-    return RunError(
+def bad_access(image: Image, counter: int, address: int) -> AccessError:
+    error = AccessError(
         f"The binary crashed: the instruction at {counter - image.base:#x} used the unmapped or protected "
         f"address {address:#x}. Check target.entry and target.input_shape."
     )
+    error.address = address
+    return error
 
 
 def bad_instruction(image: Image, counter: int, processor: str) -> RunError:

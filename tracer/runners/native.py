@@ -5,6 +5,7 @@ The file is never opened by a dynamic loader, so its constructors do not run and
 
 from __future__ import annotations
 
+import errno
 import os
 import signal
 from collections.abc import Sequence
@@ -56,7 +57,7 @@ class Native:
             "threads": threads,
             "memory": len(space.bytes) + limits.HEAP_SIZE.maximum + stacks_and_interpreter,
         }
-        self.process = Process(plan, (space.file.fileno(),), limits.NATIVE_SECONDS)
+        self.process = Process(plan, (space.file.fileno(),))
 
     def abort(self) -> None:
         self.process.abort()
@@ -64,8 +65,8 @@ class Native:
     def close(self) -> None:
         self.process.close()
 
-    def execute(self, steps: Sequence[Step]) -> None:
-        status, counter, address = self.process.ask(steps)
+    def execute(self, steps: Sequence[Step], seconds: limits.Limit = limits.NATIVE_SECONDS) -> None:
+        status, counter, address = self.process.ask(steps, seconds)
         if status:
             raise self._failure(status, counter, address)
 
@@ -73,6 +74,8 @@ class Native:
         image, name = self.space.image, self.space.stubs.get(counter)
         if name is not None:
             return rejection() if name.startswith(ERROR_REPORTERS) else missing_import(name)
+        if status == errno.ENOMEM << 8:
+            return limits.HEAP_SIZE.passed()
         if status == signal.SIGILL:
             return bad_instruction(image, counter, "This processor")
         if status in (signal.SIGSEGV, signal.SIGBUS):

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from btdsec.tracer.errors import RunError
-from btdsec.tracer.limits import Limit
+from btdsec.tracer.limits import NATIVE_SECONDS, Limit
 from btdsec.tracer.runners.machine import UnconfinableError
 
 
@@ -47,19 +47,19 @@ def _stop(process: subprocess.Popen[bytes], owner: int) -> None:
 
 
 class Process:
-    def __init__(self, plan: dict[str, Any], files: tuple[int, ...], seconds: Limit) -> None:
+    def __init__(self, plan: dict[str, Any], files: tuple[int, ...]) -> None:
         if (sys.platform, platform.machine()) != ("linux", "x86_64"):
             raise UnconfinableError("Only x86-64 Linux can confine a native run")
         from btdsec.tracer.runners import child
 
         started: Future[subprocess.Popen[bytes]] = Future()
         threading.Thread(target=_keep, args=(started, files), daemon=True).start()
-        self.process, self.seconds, self.layout = started.result(), seconds, child.REPLY
+        self.process, self.layout = started.result(), child.REPLY
         self.close = weakref.finalize(self, _stop, self.process, os.getpid())
         assert self.process.stdin and self.process.stdout
         self.input, self.output = self.process.stdin.fileno(), self.process.stdout.fileno()
         os.set_blocking(self.input, False)
-        status, _, detail = self.ask({**plan, "parent": os.getpid()})
+        status, _, detail = self.ask({**plan, "parent": os.getpid()}, NATIVE_SECONDS)
         if status != child.DONE:
             self.close()
         if status == child.UNCONFINABLE:
@@ -70,11 +70,11 @@ class Process:
     def abort(self) -> None:
         self.process.kill()
 
-    def start_clock(self) -> None:
-        self.deadline = time.monotonic() + self.seconds.maximum
+    def start_clock(self, seconds: Limit) -> None:
+        self.seconds, self.deadline = seconds, time.monotonic() + seconds.maximum
 
-    def ask(self, request: object) -> tuple[int, ...]:
-        self.start_clock()
+    def ask(self, request: object, seconds: Limit) -> tuple[int, ...]:
+        self.start_clock(seconds)
         self.send(json.dumps(request).encode() + b"\n")
         return self.layout.unpack(self.receive(self.layout.size))
 

@@ -58,7 +58,7 @@ class Qemu:
                 "readable": [command, *(path for path in SYSTEM_LIBRARIES if Path(path).is_dir())],
                 "memory": len(space.bytes) + OWN_MEMORY,
             }
-            self.process = Process(plan, (space.file.fileno(), boot.fileno()), limits.EMULATED_SECONDS)
+            self.process = Process(plan, (space.file.fileno(), boot.fileno()))
         try:
             self._receive()
         except RunError as cause:
@@ -70,8 +70,8 @@ class Qemu:
     def close(self) -> None:
         self.process.close()
 
-    def execute(self, steps: Sequence[Step]) -> None:
-        self.process.start_clock()
+    def execute(self, steps: Sequence[Step], seconds: limits.Limit = limits.EMULATED_SECONDS) -> None:
+        self.process.start_clock(seconds)
         for entry, arguments in steps:
             count, top = self.guest.arguments, self.workspace.stack.stop - PAGE
             self.space.write(top, b"".join(word.to_bytes(self.width, "little") for word in arguments[count:]))

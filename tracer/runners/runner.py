@@ -24,7 +24,8 @@ class Runner:
     def __init__(self, program: Program) -> None:
         self.program, self._lock = program, threading.RLock()
         self._closing = threading.Event()
-        self._engine = Engine(program)
+        work = sum(size_of(buffer) for call in program.calls for buffer in buffers_of(call))
+        self._engine = Engine(program.image, [call.frame.entry for call in program.calls], work)
         self._machine: Machine | None = None
         self._steps: dict[Call, Step] = {}
         self._filled: set[Buffer] = set()
@@ -109,7 +110,7 @@ class Runner:
 
     @cached_property
     def _space(self) -> Space:
-        return self._engine.space(self._placement)
+        return self._engine.space(self._placement.addresses, self._placement.spans)
 
     def _tensor(self, buffer: Buffer, address: int) -> np.ndarray:
         return self._space.view(address, size_of(buffer)).view(buffer.dtype)

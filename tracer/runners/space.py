@@ -8,14 +8,15 @@ import sys
 import tempfile
 from bisect import bisect_right
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
-from btdsec.tracer.errors import RunError
 from btdsec.tracer.memory import PAGE, STUB_SIZE, AddressSpace, align, merge, segment_at
 from btdsec.tracer.program import Image, Segment
+from btdsec.tracer.runners.machine import AccessError
 
 READ, WRITE, EXECUTE = 1, 2, 4  # the same bits in mmap and in Unicorn
 Span = tuple[range, int]  # addresses, and their protection
@@ -88,9 +89,19 @@ class Space:
 
     def view(self, address: int, size: int) -> np.ndarray:
         if not self.holds(address, size):
-            raise RunError(f"The binary crashed: it used {size:,} bytes at {address:#x}, which it does not own.")
+            error = AccessError(f"The binary crashed: it used {size:,} bytes at {address:#x}, which it does not own.")
+            error.address = address + size - 1
+            raise error
         start = self.offset(address)
         return self.bytes[start : start + size]
+
+    def touched(self, address: int, size: int) -> int:
+        """How many bytes from `address` reach the last page that was read or written. Other pages are holes."""
+        start = end = self.offset(address)
+        with suppress(OSError):  # raised where only holes follow
+            while (data := os.lseek(self.file.fileno(), end, os.SEEK_DATA)) < start + size and end < start + size:
+                end = os.lseek(self.file.fileno(), data, os.SEEK_HOLE)
+        return min(end - start, size)
 
     def write(self, address: int, data: np.ndarray | bytes) -> None:
         raw = np.frombuffer(data, np.uint8) if isinstance(data, bytes) else data.reshape(-1).view(np.uint8)

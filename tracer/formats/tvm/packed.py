@@ -43,12 +43,13 @@ class PackedCalls:
         self.calls: list[Call] = []
         self.frames: dict[object, Frame] = {}
 
-    def add(self, entry: int, arguments: Sequence[Argument], written: Sequence[int]) -> None:
-        """`written` holds the positions of the outputs among the arguments."""
+    def add(self, entry: int, arguments: Sequence[Argument], written: Sequence[int], *, flat: bool = False) -> None:
+        """`written` holds the outputs' positions. A `flat` kernel is told that each tensor is a vector."""
         if not is_code(self.image, entry):
             raise InputError(f"The file is damaged: a kernel at {entry - self.image.base:#x} lies outside its code.")
         views = {i: argument for i, argument in enumerate(arguments) if isinstance(argument, View)}
         read = [i for i in views if i not in written]
+        arguments = [View(a.buffer, (a.buffer.size,)) if flat and isinstance(a, View) else a for a in arguments]
         key = (entry, *written, *((a.shape, a.buffer.dtype) if isinstance(a, View) else (a,) for a in arguments))
         if key not in self.frames:
             self.frames[key] = self._frame(entry, arguments, [*read, *written])

@@ -1,0 +1,31 @@
+"""Finding the files that belong with a binary."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+
+from btdsec.tracer.errors import InputError
+
+HEAD_SIZE = 4096
+
+
+def head_of(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(HEAD_SIZE)
+    except OSError:
+        return b""  # an unreadable neighbour is no candidate
+
+
+def beside(binary: Path, key: str, fits: Callable[[Path], bool]) -> Path | None:
+    """The one clear candidate in the binary's folder: the only one, or the only one that shares its name."""
+    try:
+        found = sorted(path for path in binary.parent.iterdir() if path != binary and path.is_file() and fits(path))
+    except OSError:
+        return None
+    namesakes = [path for path in found if path.name.startswith(f"{binary.stem}.")]
+    if len(found) > 1 and len(namesakes) != 1:
+        names = ", ".join(path.name for path in found[:10])
+        raise InputError(f"Several files beside {binary.name} could be its {key}: {names}. Choose with target.{key}.")
+    return next(iter(namesakes or found), None)

@@ -1,0 +1,117 @@
+"""Names the C library routines that are linked into a stripped file, by what they do to chosen inputs."""
+
+from __future__ import annotations
+
+import math
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+
+from btdsec.tracer.errors import BtdsecError
+from btdsec.tracer.instructions import explore, has_vex
+from btdsec.tracer.memory import is_code
+from btdsec.tracer.program import Image
+from btdsec.tracer.runners.emulator import Emulator
+from btdsec.tracer.runners.libc import MATH, get_float, host_math, set_float
+
+INSTRUCTIONS = 20_000  # for one trial
+# Large values expose a clamp, and halves tell the ways of rounding apart.
+POINTS = [
+    (0.75, 1.25), (2.5, 0.5), (-0.375, 3.0), (1.0e-3, -2.0), (3.5, -0.25), (-2.5, -3.0), (0.5, 7.0), (9.25, 2.0),
+    (-7.75, 1.0), (31.0, 1.5), (-60.0, 2.0), (80.0, 0.125),
+]  # fmt: skip
+TOLERANCE = 2e-6
+BLOCK, STATE_SIZE = 1000, 1 << 20
+BYTE, LENGTHS = 0x5A, (44, 131)
+
+
+class Trials:
+    def __init__(self, emulator: Emulator) -> None:
+        self.emulator, self.soft = emulator, emulator.image.soft_float
+        self.malloc: int | None = None
+        self.source, self.target = (emulator.library.heap.allocate(256) for _ in range(2))
+
+    def name(self, entry: int) -> str | None:
+        return self._math(entry, "f") or self._math(entry, "d") or self._memory(entry) or self._allocator(entry)
+
+    def _returns(self, entry: int) -> bool:
+        try:
+            self.emulator.resume(entry, instructions=INSTRUCTIONS)
+        except BtdsecError:
+            return False
+        return self.emulator.counter == self.emulator.space.exit
+
+    def _math(self, entry: int, kind: str) -> str | None:
+        size = 4 if kind == "f" else 8
+        names = [name for name, (operand, arity) in MATH.items() if operand == kind and arity <= 2]
+        for point in np.array(POINTS, np.float32).tolist():
+            self.emulator.prepare([0] * 4)
+            for index, value in enumerate(point):
+                set_float(self.emulator, index, size, self.soft, value)
+            if not names or not self._returns(entry):
+                return None
+            result = get_float(self.emulator, 0, size, self.soft)
+            names = [name for name in names if _agree(result, host_math(name)(*point[: MATH[name][1]]))]
+        return next(iter(names), None)
+
+    def _memory(self, entry: int) -> str | None:
+        pattern = np.arange(1, 256, dtype=np.uint8)
+        source, target = (self.emulator.space.view(at, len(pattern)) for at in (self.source, self.target))
+
+        def does(arguments: tuple[int, int], expected: np.ndarray) -> bool:
+            source[:], target[:] = pattern, 0xEE
+            self.emulator.prepare([self.target, *arguments, 0])
+            untouched = np.full(len(pattern) - len(expected), 0xEE)
+            return self._returns(entry) and np.array_equal(target, [*expected, *untouched])
+
+        for name, trial in {
+            "memcpy": lambda n: does((self.source, n), pattern[:n]),
+            "memset": lambda n: does((BYTE, n), np.full(n, BYTE)),
+            "__aeabi_memset": lambda n: does((n, BYTE), np.full(n, BYTE)),
+            "__aeabi_memclr": lambda n: does((n, BYTE), np.zeros(n)),
+        }.items():
+            if all(map(trial, LENGTHS)):
+                return name
+        return None
+
+    def _result(self, entry: int, argument: int) -> int:
+        self.emulator.prepare([argument, 0, 0, 0])
+        return int(self.emulator.cpu.reg_read(self.emulator.convention.result)) if self._returns(entry) else 0
+
+    def _allocator(self, entry: int) -> str | None:
+        """malloc gives disjoint blocks, and free makes it give the same one again."""
+        space = self.emulator.space
+        for segment in space.image.segments:
+            if segment.writable:  # earlier trials may have wrecked the allocator's state
+                space.write(segment.address, segment.data[:STATE_SIZE])
+        blocks = [self._result(entry, BLOCK) for _ in range(2)]
+        if abs(blocks[0] - blocks[1]) >= BLOCK and all(block and space.holds(block, BLOCK) for block in blocks):
+            self.malloc = entry
+            return "malloc"
+        if self.malloc is not None and (block := self._result(self.malloc, BLOCK)):
+            self._result(entry, block)
+            return "free" if self._result(self.malloc, BLOCK) == block else None
+        return None
+
+
+def _agree(result: float, expected: float) -> bool:
+    return math.isclose(result, expected, rel_tol=TOLERANCE) or (math.isnan(result) and math.isnan(expected))
+
+
+def with_routines(image: Image, entry: int) -> Image:
+    """The image, with the library routines that `entry` reaches entered among its imports."""
+    if has_vex(image, [entry]):
+        return image
+    pending, seen, names = list(explore(image, entry).calls.values()), {entry}, {}
+    with closing(Emulator.of(image)) as emulator:
+        trials = Trials(emulator)
+        while pending:
+            if (callee := pending.pop(0)) in seen or not is_code(image, callee):
+                continue
+            seen.add(callee)
+            if name := trials.name(callee):
+                names[callee] = name
+            else:
+                pending += explore(image, callee).calls.values()
+    return replace(image, imports=image.imports | names)

@@ -1,0 +1,131 @@
+"""Relocatable objects and archives of them, linked in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from btdsec.tracer import limits
+from btdsec.tracer.errors import UnsupportedError
+from btdsec.tracer.formats.elf import MAGIC, Elf, Imports, bounded, contents, is_soft_float, isa_of, parsed
+from btdsec.tracer.formats.reader import Reader, starts_with
+from btdsec.tracer.formats.relocations import RULES, THUMB_BRANCHES, Site
+from btdsec.tracer.memory import PAGE, align, pointer_size
+from btdsec.tracer.program import Segment
+
+ARCHIVE = b"!<arch>\n"
+BASE = 0x6000_0000  # low enough for 32-bit absolute addresses
+WRITE, ALLOCATE, EXECUTE = 1, 2, 4
+
+
+def is_object(data: np.ndarray) -> bool:
+    return starts_with(data, ARCHIVE) or (starts_with(data, MAGIC) and data[16:18].tobytes() == b"\1\0")
+
+
+def members(path: Path, data: np.ndarray) -> Iterator[np.ndarray]:
+    """The ELF files in a GNU or BSD archive."""
+    reader = Reader(data[len(ARCHIVE) :], str(path))
+    while reader.position < len(reader.data):
+        name, size = reader.unpack("16s32x10s2x")
+        inline_name = name[3:].strip() if name.startswith(b"#1/") else b"0"
+        if not (size.strip().isdigit() and inline_name.isdigit()):
+            raise reader.damaged("a member's header is not readable")
+        member = reader.take(int(size))[int(inline_name) :]
+        reader.position += int(size) % 2
+        if starts_with(member, MAGIC):
+            yield member
+
+
+class Unit:
+    def __init__(self, data: np.ndarray, file: Any) -> None:
+        self.data, self.file = data, file
+        self.sections = bounded(file.iter_sections())
+        self.symbols = bounded(symbol for table in file.iter_sections("SHT_SYMTAB") for symbol in table.iter_symbols())
+        self.placed: dict[int, Segment] = {}
+
+    def address(self, symbol: Any) -> int | None:
+        section = self.placed.get(symbol["st_shndx"])
+        return None if section is None else int(section.address + symbol["st_value"])
+
+    def relocations(self) -> list[tuple[Segment, Any]]:
+        tables = [s for s in self.sections if s["sh_type"] in ("SHT_REL", "SHT_RELA") and s["sh_info"] in self.placed]
+        return bounded(
+            (self.placed[table["sh_info"]], row.entry) for table in tables for row in table.iter_relocations()
+        )
+
+
+class Linker:
+    def __init__(self, path: Path, units: list[Unit]) -> None:
+        self.path, self.units, self.isa = path, units, isa_of(path, units[0].file)
+        self.segments: list[Segment] = []
+        self.end = BASE
+        # Code comes last, within a branch's reach of the import stubs that follow the image.
+        for flags in (0, WRITE, EXECUTE):
+            self._place(flags)
+        self.rows = [(unit, *row) for unit in units for row in unit.relocations()]
+        self.got = Segment(self.end, np.zeros(8 * (sum(len(unit.symbols) for unit in units) + 1), np.uint8))
+        self.slots: dict[int, int] = {}
+        self.imports = Imports(self.got.end)
+        self.imports.thumb = self.isa == "arm" and any(row["r_info_type"] in THUMB_BRANCHES for *_, row in self.rows)
+        exported = [(s, unit.address(s)) for unit in units for s in unit.symbols if s["st_info"]["bind"] != "STB_LOCAL"]
+        self.symbols = {symbol.name: address for symbol, address in exported if address is not None}
+        self.functions = {s.name: at for s, at in exported if at is not None and s["st_info"]["type"] == "STT_FUNC"}
+
+    def _place(self, flags: int) -> None:
+        chosen, size = [], 0
+        for unit in self.units:
+            for index, section in enumerate(unit.sections):
+                if section["sh_flags"] & (WRITE | ALLOCATE | EXECUTE) == flags | ALLOCATE:
+                    size = align(size, min(max(section["sh_addralign"], 1), PAGE))
+                    chosen.append((unit, index, size))
+                    size += section["sh_size"]
+        limits.OBJECT_SIZE.check(self.end + size - BASE)
+        whole = Segment(self.end, np.zeros(size, np.uint8), flags == WRITE, flags == EXECUTE)
+        for unit, index, offset in chosen:
+            section = unit.sections[index]
+            unit.placed[index] = Segment(self.end + offset, whole.data[offset : offset + section["sh_size"]])
+            if section["sh_type"] != "SHT_NOBITS":
+                unit.placed[index].data[:] = contents(unit.data, section["sh_offset"], section["sh_size"])
+        self.segments += [whole] if size else []
+        self.end = align(whole.end, PAGE)
+
+    def link(self) -> Elf:
+        for unit, section, row in self.rows:
+            self._relocate(section, row, self._resolve(unit, unit.symbols[row["r_info_sym"]]))
+        soft_float = any(is_soft_float(unit.file) for unit in self.units)
+        code = next((segment.address for segment in self.segments if segment.executable), BASE)
+        image = self.imports.image(self.isa, [*self.segments, self.got], code, soft_float)
+        return Elf(self.path, "object", image, self.symbols, self.functions)
+
+    def _resolve(self, unit: Unit, symbol: Any) -> int:
+        if symbol.name == "_GLOBAL_OFFSET_TABLE_":
+            return self.got.address
+        address = unit.address(symbol) or self.symbols.get(symbol.name)
+        return address or (self.imports.function(symbol.name) if symbol.name else 0)
+
+    def _relocate(self, section: Segment, row: Any, target: int) -> None:
+        kind, offset, addend = row["r_info_type"], row["r_offset"], row.get("r_addend", 0)
+        if kind not in RULES[self.isa]:
+            raise UnsupportedError(f"{self.path} has a relocation of type {kind}. Link it into a library first.")
+        size, rule = RULES[self.isa][kind]
+        width, slot = pointer_size(self.isa), self.slots.setdefault(target, 8 * len(self.slots))
+        _put(self.got.data[slot : slot + width], target)
+        place = contents(section.data, offset, size)
+        old, got = int.from_bytes(place.tobytes(), "little"), self.got.address
+        _put(place, rule(Site(old, target + addend, section.address + offset, got + slot + addend, got)))
+
+
+def _put(place: np.ndarray, value: int) -> None:
+    place[:] = list((value % (1 << 8 * len(place))).to_bytes(len(place), "little"))
+
+
+def load_objects(path: Path, data: np.ndarray) -> Elf:
+    parts = bounded(members(path, data)) if starts_with(data, ARCHIVE) else [data]
+    if not parts:
+        raise UnsupportedError(f"The archive {path} holds no ELF object. Use a build for Linux or bare metal.")
+    with ExitStack() as stack:
+        return Linker(path, [Unit(part, stack.enter_context(parsed(path, part))) for part in parts]).link()
