@@ -72,9 +72,14 @@ def export_onnx(module: torch.nn.Module, example: torch.Tensor, *, fold_batch_no
             do_constant_folding=fold_batch_norm,
         )
     model = onnx.load_from_string(stream.getvalue())
-    onnxscript.optimizer.fold_constants(model, onnx_shape_inference=True)
+    onnxscript.optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=_fold_fills)
     onnxscript.optimizer.remove_unused_nodes(model)
     return model
+
+
+def _fold_fills(node: Any) -> bool | None:
+    """PyTorch builds the amounts of a Pad on a ConstantOfShape, which is not folded by default."""
+    return True if node.op_type == "ConstantOfShape" else None
 
 
 def compile_library(

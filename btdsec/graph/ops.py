@@ -79,7 +79,7 @@ def per_channel(value: np.ndarray, shape: Shape) -> np.ndarray | None:
 def contiguous(value: np.ndarray) -> np.ndarray:
     """Row-major and aligned, copied only if need be."""
     if value.ndim != 2 or value.flags.c_contiguous:
-        return np.require(value, requirements="CA")
+        return np.require(value, requirements=["C", "A"])
     # numpy transposes a large matrix several times slower, as every element misses the cache.
     copy = np.empty(value.shape, value.dtype)
     for row in range(0, value.shape[0], _TILE):

@@ -14,7 +14,7 @@ from btdsec.graph.ir import Graph, Tensor, in_order
 from btdsec.graph.runtime import Session
 from btdsec.raising.result import Kernel, Placed, Raised
 from btdsec.verification.observations import Observation
-from btdsec.verification.tolerance import Difference, compare, logarithm, sensitivity
+from btdsec.verification.tolerance import Difference, Function, compare, logarithm, sensitivity
 
 Differences = tuple[Difference, ...]
 
@@ -43,10 +43,7 @@ class Verification:
         for name, differences in (*zip(names, self.by_kernel, strict=True), ("The whole network", self.whole)):
             for difference in differences:
                 if not difference.passed:
-                    return (
-                        f"{name} differs from the binary on {difference.input} inputs: "
-                        f"by up to {difference.absolute:.3g}, or {difference.relative:.2g} times the signal."
-                    )
+                    return f"{name} differs from the binary {difference}."
         if not any(difference.compared for difference in self.whole):
             return "The binary gave no finite output, so there was nothing to compare."
         return None
@@ -93,8 +90,11 @@ def check_kernels(raised: Raised, observations: Sequence[Observation]) -> tuple[
         )
 
 
-def check_network(graph: Graph, observations: Sequence[Observation]) -> Differences:
-    """All inputs go through as one batch, which also tries the batch axis."""
+def check_network(graph: Graph, observations: Sequence[Observation], build: Function | None = None) -> Differences:
+    """All inputs go through as one batch, which also tries the batch axis.
+
+    `build` is another form of the graph, run on one input at a time, to check in the graph's place.
+    """
     runs = [observation for observation in observations if observation.outputs]
     runs = runs[:1] + [observation for observation in runs[1:] if observation.is_finite]
     session = Session(graph)
@@ -107,10 +107,11 @@ def check_network(graph: Graph, observations: Sequence[Observation]) -> Differen
     differences = []
     with np.errstate(all="ignore"):
         for row, run in enumerate(runs):
-            for index, (scale, expected, batch) in enumerate(zip(scales, run.outputs, results, strict=True)):
+            outputs = build(run.inputs) if build else [batch[row] for batch in results]
+            for index, (scale, expected, actual) in enumerate(zip(scales, run.outputs, outputs, strict=True)):
                 noise = partial(sensitivity, scaled, run.inputs, index)
-                difference = compare(run.name, scale(expected), scale(batch[row]), noise, scale(batch[-1]))
-                plain = np.abs(batch[row].ravel().astype(np.float64) - expected)[np.isfinite(expected)]
+                difference = compare(run.name, scale(expected), scale(actual), noise, scale(results[index][-1]))
+                plain = np.abs(actual.ravel().astype(np.float64) - expected)[np.isfinite(expected)]
                 differences.append(dataclasses.replace(difference, absolute=float(plain.max(initial=0))))
     return tuple(differences)
 

@@ -28,6 +28,9 @@ class Difference:
     passed: bool
     compared: int  # elements
 
+    def __str__(self) -> str:
+        return f"on {self.input} inputs: by up to {self.absolute:.3g}, or {self.relative:.2g} times the signal"
+
 
 def compare(
     name: str,

@@ -44,6 +44,7 @@ def _identify(x: Tensor, inside: list[Tensor]) -> Tensor | None:
     probes = _probes(x, _LOUDNESS if sums else (1, 100))
     expected = region([probes])[0].reshape(len(probes), -1)
     scale = np.abs(expected) + np.abs(expected).mean(axis=1, keepdims=True)
+    found: Iterator[Tensor]
     if sums:
         views = _views(x, sums[-1])
         found = (c for view in views for c in (_softmaxes(*view) if "Exp" in ops else _norms(*view, inside)))
