@@ -1,0 +1,52 @@
+"""Asks a summary for the formulas of one output's elements, and keeps the answers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from btdsec.raising.field import Field, flat
+from btdsec.raising.layout import Layout
+from btdsec.tracer.summary.formula import Formula
+
+LONG_SUM = 48  # weighted terms; beyond this, most samples are taken without their sums' earlier iterations
+Query = Callable[[np.ndarray, bool], list[Formula]]  # (addresses, shallow)
+
+
+def _weighted_terms(formula: Formula, seen: set[Formula]) -> int:
+    if formula in seen:
+        return 0
+    seen.add(formula)
+    own = len(formula.origins) if len(formula.origins) > 1 and formula.origins.min() >= 0 and np.ptp(formula.weights) else 0
+    return max([own, *[_weighted_terms(arg, seen) for term, _ in formula.terms for arg in term.args]])
+
+
+class Elements:
+    def __init__(self, query: Query, address: int) -> None:
+        self._query, self._address = query, address
+        self._deep: dict[int, Formula] = {}
+        self._shallow: dict[int, Formula] = {}
+        self._long_kinds: set[int] = set()
+
+    def _ask(self, answers: dict[int, Formula], offsets: list[int]) -> list[Formula]:
+        missing = [offset for offset in dict.fromkeys(offsets) if offset not in answers]
+        if missing:
+            formulas = self._query(self._address + 4 * np.array(missing), answers is self._shallow)
+            answers.update(zip(missing, formulas, strict=True))
+        return [answers[offset] for offset in offsets]
+
+    def at(self, offsets: list[int], deep: bool) -> list[Formula]:
+        if deep or not self._long_kinds:
+            formulas = self._ask(self._deep, offsets)
+            if len(offsets) == 1 and _weighted_terms(formulas[0], set()) > LONG_SUM:
+                self._long_kinds.add(formulas[0].kind)
+            return formulas
+        # An element whose last terms all meet padding has to be read in full.
+        quick = dict(zip(offsets, self._ask(self._shallow, offsets), strict=True))
+        unlike = [offset for offset, formula in quick.items() if formula.kind not in self._long_kinds]
+        quick.update(zip(unlike, self._ask(self._deep, unlike), strict=True))
+        return [quick[offset] for offset in offsets]
+
+    def field(self, layout: Layout) -> Field[Formula]:
+        return Field.sampled(layout.shape, lambda at, deep: self.at(layout.offsets(flat(at, layout.shape)).tolist(), deep))

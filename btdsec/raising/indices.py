@@ -1,0 +1,54 @@
+"""Kernels on integers alone, which prepare an embedding's indices. They are identified by running them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from btdsec.graph.ir import Tensor, constant, elementwise, reshape
+from btdsec.raising.field import Mismatch, require
+
+BOOL = np.dtype(bool)
+REACH = 1 << 24  # beyond any table's length
+Candidate = tuple[np.ndarray, Callable[[], Tensor]]  # what it gives on the probe, and how to build it
+
+
+def probe(dtype: np.dtype, size: int, rng: np.random.Generator) -> np.ndarray:
+    if dtype == BOOL:
+        return rng.random(size) < 0.5
+    return rng.integers(-1, 2, size) * rng.integers(0, rng.choice([3, REACH], size))
+
+
+def _unary(x: Tensor, values: np.ndarray, result: np.ndarray, dtype: np.dtype) -> Iterator[Candidate]:
+    def number(value: int) -> Tensor:
+        return constant(value, x.dtype)
+
+    if dtype == BOOL:
+        yield values < 0, lambda: elementwise("Less", x, number(0), dtype=BOOL)
+        return
+    yield values, lambda: x if x.dtype == dtype else elementwise("Cast", x, dtype=dtype)
+    shift, low, high = int((result - values).max()), int(result.min()), int(result.max())
+    yield values + shift, lambda: elementwise("Add", x, number(shift))
+    negative = elementwise("Less", x, number(0), dtype=BOOL)
+    yield values + shift * (values < 0), lambda: elementwise("Where", negative, elementwise("Add", x, number(shift)), x)
+    yield values.clip(low, high), lambda: elementwise("Min", elementwise("Max", x, number(low)), number(high))
+
+
+def on_indices(inputs: Sequence[Tensor], dtype: np.dtype, run: Callable[[list[np.ndarray]], np.ndarray]) -> Tensor:
+    size, rng = int(np.prod(inputs[0].shape)), np.random.default_rng(0)
+    require(all(np.prod(x.shape) == size for x in inputs), "it does integer arithmetic that is not element-wise")
+    inputs = [reshape(x, inputs[0].shape) for x in inputs]
+    trials = [[probe(x.dtype, size, rng).astype(x.dtype) for x in inputs] for _ in range(1 + 64 // size)]
+    result = np.concatenate([run(trial) for trial in trials])
+    require(len(result) == size * len(trials), "it does integer arithmetic that is not element-wise")
+    operands = [(x, np.concatenate(column)) for x, column in zip(inputs, zip(*trials, strict=True), strict=True)]
+    for x, values in operands:
+        for expected, build in _unary(x, values, result, dtype) if x.dtype != BOOL else ():
+            if np.array_equal(expected, result):
+                return build()
+    for (c, condition), (a, first), (b, second) in itertools.permutations(operands, 3):
+        if c.dtype == BOOL and np.array_equal(np.where(condition, first, second), result):
+            return elementwise("Where", c, a, b)
+    raise Mismatch("it does integer arithmetic on its data, as a quantised model does")

@@ -1,0 +1,150 @@
+"""From the formulas of a tensor's elements to the operators that compute it, one level of nesting at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial, reduce
+
+import numpy as np
+
+from btdsec.graph.ir import Tensor, elementwise
+from btdsec.raising import nested, pieces, pooling, products
+from btdsec.raising.convolution import convolution
+from btdsec.raising.embedding import embedding
+from btdsec.raising.field import Field, Mismatch, constant_of, require
+from btdsec.raising.nested import Group
+from btdsec.raising.resizing import linear_resize
+from btdsec.raising.scope import Scope
+from btdsec.raising.taps import Reduction, scaled
+from btdsec.tracer.summary.formula import CONSTANT_KIND, Formula, Term
+
+BOOL = np.dtype(bool)
+OPERATORS = {
+    **{name: name.capitalize() for name in ("sqrt", "exp", "log", "pow", "tanh", "erf", "sin", "cos", "floor", "ceil")},
+    **{"fmul": "Mul", "fdiv": "Div", "fabs": "Abs", "rint": "Round", "select": "Where"},
+}
+COMPARISONS = {"flt": "Less", "fle": "LessOrEqual", "feq": "Equal"}
+EXTREMES = {"fmax": "Max", "fmin": "Min"}
+
+
+class Lifter:
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self._done: dict[Hashable, Tensor] = {}
+
+    def _once(self, field: Field, build: Callable[[Field], Tensor]) -> Tensor:
+        """A sum that an activation uses twice is one convolution."""
+        field = field.narrowed()
+        key = (field.shape, tuple(field.values))
+        if key not in self._done:
+            self._done[key] = build(field)
+        return self._done[key]
+
+    def formula(self, field: Field[Formula]) -> Tensor:
+        """The result broadcasts to the field's shape."""
+        kinds = {formula.kind for formula in field.values}
+        if len(kinds) > 1:
+            return pieces.joined(field, self.formula)
+        if kinds == {CONSTANT_KIND}:
+            return constant_of(field.map(lambda formula: formula.bias))
+        return self._once(field, self._sum)
+
+    def _sum(self, field: Field[Formula]) -> Tensor:
+        first = field.values[0]
+        reads = [Reduction("Sum", region.placed.tensor, field, region.taps) for region in self.scope.regions_read(first)]
+        parts = [self._reduction(reduction) for reduction in sorted(reads, key=lambda r: -r.sample.counts[0])]
+        for kind in dict.fromkeys(term.kind for term, _ in first.terms):
+            parts.append(self._group("Sum", field.map(partial(_terms_of_kind, kind))))
+        bias = constant_of(field.map(lambda formula: formula.bias))
+        if bias.shape or bias.value:
+            parts.insert(1, bias)
+        return reduce(partial(elementwise, "Add"), parts)
+
+    def _group(self, op: str, field: Field[Group]) -> Tensor:
+        """Terms of one kind."""
+        if any(len(group) != 1 for group in field.values):
+            return self._once(field, lambda narrow: self._first_of(self._nested(op, narrow)))
+        items = field.map(lambda group: group[0][0])
+        x = self._once(items, self._term) if op == "Sum" else self.formula(items)
+        return scaled(x, field.map(lambda group: group[0][1]))
+
+    def _nested(self, op: str, field: Field[Group]) -> Iterator[Callable[[], Tensor]]:
+        first, lift = field.values[0][0][0], self._term if op == "Sum" else self.formula
+        require(not (isinstance(first, Term) and first.op == "shared"), "it shares partial sums between elements")
+        if op == "Sum":
+            yield lambda: products.of_activations(*nested.factors(field, self.scope))
+        yield lambda: self._reduction(nested.anchored(op, field, self.scope, lift))
+        yield lambda: nested.stacked(op, field, lift)
+
+    def _reduction(self, reduction: Reduction) -> Tensor:
+        if (reduction.sample.counts == 1).all():
+            return pooling.term_by_term(reduction)
+        rules: list[Callable[[Reduction], Tensor]] = [pooling.over_axes, pooling.over_windows, pooling.over_pattern]
+        if reduction.op == "Sum":
+            rules += [linear_resize, *self._weighted(reduction)]
+        return self._first_of(partial(rule, reduction) for rule in (*rules, pooling.term_by_term))
+
+    def _weighted(self, reduction: Reduction) -> list[Callable[[Reduction], Tensor]]:
+        conv, dense = (partial(rule, constants=self.scope.constants) for rule in (convolution, products.dense))
+        coordinates = reduction.coordinates(reduction.sample)[: reduction.sample.counts[0]]
+        one_row = len(coordinates) == reduction.source_shape[-1] and not np.ptp(coordinates[:, :-1], axis=0).any()
+        rules: list[Callable[[Reduction], Tensor]] = [conv, partial(conv, transposed=True)]
+        return [dense, *rules] if one_row else [*rules, dense]
+
+    @staticmethod
+    def _first_of(rules: Iterator[Callable[[], Tensor]]) -> Tensor:
+        reasons: dict[str, None] = {}
+        for rule in rules:
+            try:
+                return rule()
+            except Mismatch as mismatch:
+                reasons[str(mismatch)] = None
+        raise Mismatch(f"a sum or maximum in it matches no operator ({'; '.join(reasons)})")
+
+    def _term(self, field: Field[Term]) -> Tensor:
+        first = field.values[0]
+        if first.op in EXTREMES:
+            return self._extreme(field)
+        if first.op == "gather":
+            return embedding(field, self.scope)
+        if first.op == "itof" and first.args[0].matches("ftoi", "sext"):
+            return self._whole_number(field.map(lambda term: term.args[0].terms[0][0]))
+        require(first.op != "unknown", "it uses a value that was never computed")
+        known = first.op in OPERATORS or first.op in COMPARISONS or first.op in ("shared", "trunc")
+        require(known, f"it does integer arithmetic ({first.op}) on its data, as a quantised model does")
+        args = [self.formula(field.map(partial(_argument, i))) for i in range(len(first.args))]
+        if first.op in COMPARISONS:
+            return elementwise(COMPARISONS[first.op], *args, dtype=BOOL)
+        if first.op in OPERATORS:
+            return elementwise(OPERATORS[first.op], *args)
+        return args[0] if first.op == "shared" else _truncated(args[0])
+
+    def _whole_number(self, field: Field[Term]) -> Tensor:
+        if field.values[0].op == "sext":
+            require(field.values[0].args[0].matches("ftoi"), "it converts integers, as a quantised model does")
+            return self._whole_number(field.map(lambda term: term.args[0].terms[0][0]))
+        return _truncated(self.formula(field.map(partial(_argument, 0))))
+
+    def _extreme(self, field: Field[Term]) -> Tensor:
+        op = EXTREMES[field.values[0].op]
+        kinds = dict.fromkeys(arg.kind for arg in field.values[0].args if arg.kind != CONSTANT_KIND)
+        parts = [self._group(op, field.map(partial(_arguments_of_kind, kind))) for kind in kinds]
+        neutral = -np.inf if op == "Max" else np.inf
+        bound = constant_of(field.map(lambda term: neutral if term.args[-1].bits is None else term.args[-1].bias))
+        return reduce(partial(elementwise, op), parts if np.all(bound.value == neutral) else [*parts, bound])
+
+
+def _truncated(x: Tensor) -> Tensor:
+    return elementwise("Mul", elementwise("Sign", x), elementwise("Floor", elementwise("Abs", x)))
+
+
+def _argument(position: int, term: Term) -> Formula:
+    return term.args[position]
+
+
+def _terms_of_kind(kind: int, formula: Formula) -> Group:
+    return tuple([pair for pair in formula.terms if pair[0].kind == kind])
+
+
+def _arguments_of_kind(kind: int, term: Term) -> Group:
+    return tuple([(arg, 1.0) for arg in term.args if arg.kind == kind])

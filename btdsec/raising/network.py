@@ -1,0 +1,110 @@
+"""Raises each kernel call in order, and joins the results into one graph."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from functools import lru_cache, partial
+
+import numpy as np
+
+from btdsec.graph.ir import Graph, Shape, Tensor, reshape
+from btdsec.raising import arrangements
+from btdsec.raising.elements import Elements
+from btdsec.raising.field import Mismatch
+from btdsec.raising.indices import on_indices
+from btdsec.raising.kernel import Hypothesis, Output
+from btdsec.raising.layout import Layout
+from btdsec.raising.result import Kernel, Placed, Raised
+from btdsec.raising.scope import Region
+from btdsec.tracer.errors import LimitError, UnsupportedError
+from btdsec.tracer.program import Buffer, Call, Program, Segment, View
+from btdsec.tracer.runners import Runner
+from btdsec.tracer.summary import summarise
+from btdsec.tracer.summary.memory import Memory
+
+log = logging.getLogger(__name__)
+SUMMARIES_KEPT = 24  # a network repeats a kernel within a few blocks
+
+
+def _shape(view: View) -> Shape:
+    return (view.buffer.size,) if view.shape is None else arrangements.without_batch(view.shape)
+
+
+def _source(op: str, view: View, inputs: tuple[Tensor, ...] = ()) -> Placed:
+    return Placed(view.buffer, Tensor(op, inputs, (1, *_shape(view)), {}, view.buffer.dtype), Layout.plain(_shape(view)))
+
+
+class _Network:
+    def __init__(self, program: Program, runner: Runner) -> None:
+        self.program, self.runner = program, runner
+        self.placed: dict[Buffer, Placed] = {view.buffer: _source("Input", view) for view in program.inputs}
+        self._summary = lru_cache(SUMMARIES_KEPT)(partial(summarise, program.image))
+
+    def _contents(self, buffer: Buffer) -> np.ndarray:
+        return self.runner.constants()[buffer] if buffer.data is None else buffer.data
+
+    def kernel(self, call: Call) -> Kernel | None:
+        inputs = tuple(self.placed[view.buffer] for view in call.inputs if view.buffer in self.placed)
+        if not inputs:
+            return None
+        integers = all(view.buffer.dtype.kind != "f" for view in (*call.inputs, *call.outputs))
+        failure = None
+        try:
+            outputs = [(self._probed if integers else self._summarised)(call, i) for i in range(len(call.outputs))]
+        except (Mismatch, UnsupportedError, LimitError) as error:
+            failure = str(error)
+            outputs = [_source("Unknown", view, tuple(placed.tensor for placed in inputs)) for view in call.outputs]
+        self.placed |= {placed.buffer: placed for placed in outputs}
+        address = call.frame.entry - self.program.image.base
+        return Kernel(address, inputs, tuple(outputs), "probes" if integers else "summary", failure)
+
+    def _probed(self, call: Call, position: int) -> Placed:
+        varying, output = [view for view in call.inputs if view.buffer in self.placed], call.outputs[position]
+
+        def run(contents: list[np.ndarray]) -> np.ndarray:
+            given = iter(contents)
+            inputs = [next(given) if view in varying else self._contents(view.buffer) for view in call.inputs]
+            return np.array(self.runner.call(call, inputs)[position])
+
+        tensor = on_indices([self.stored(view) for view in varying], output.buffer.dtype, run)
+        return Placed(output.buffer, reshape(tensor, (1, *_shape(output))), Layout.plain(_shape(output)))
+
+    def _summarised(self, call: Call, position: int) -> Placed:
+        output, summary = call.outputs[position], self._summary(call.frame)
+        if output.buffer.dtype != np.float32:
+            raise Mismatch(f"it writes {output.buffer.dtype}, and only float32 results are recovered")
+        arguments = list(zip(call.frame.addresses, call.inputs, strict=False))
+        fixed = [Segment(at, self._contents(v.buffer).view(np.uint8)) for at, v in arguments if v.buffer not in self.placed]
+        constants = Memory([*fixed, *self.program.image.segments], summary.memory.address_bits)
+        readings = [
+            [Region(at, placed) for placed in arrangements.for_input(self.placed[view.buffer], view.shape and _shape(view))]
+            for at, view in arguments
+            if view.buffer in self.placed
+        ]
+
+        def rounds(elements: Elements) -> Iterator[list[Hypothesis]]:
+            for choice in range(max(map(len, readings))):
+                regions = tuple(options[min(choice, len(options) - 1)] for options in readings)
+                layouts = arrangements.for_output(_shape(output), [region.placed for region in regions])
+                yield [(regions, layout) for layout in layouts]
+
+        address = call.frame.addresses[len(call.inputs) + position]
+        return Placed(output.buffer, *Output(summary, address, [options[0] for options in readings], constants).explain(rounds))
+
+    def stored(self, view: View) -> Tensor:
+        if view.buffer not in self.placed:
+            raise UnsupportedError("The binary holds no neural network: an output does not depend on its input.")
+        placed = self.placed[view.buffer]
+        return reshape(placed.layout.stored(placed.tensor), (1, *_shape(view)))
+
+
+def raise_network(program: Program, runner: Runner) -> Raised:
+    network = _Network(program, runner)
+    inputs = tuple(placed.tensor for placed in network.placed.values())
+    kernels = []
+    for number, call in enumerate(program.calls, 1):
+        log.debug("kernel %d of %d", number, len(program.calls))
+        if kernel := network.kernel(call):
+            kernels.append(kernel)
+    return Raised(Graph(inputs, tuple(network.stored(view) for view in program.outputs)), tuple(kernels))

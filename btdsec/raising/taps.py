@@ -1,0 +1,83 @@
+"""The terms of a sum or a maximum: which elements of one tensor each result takes in, and with what weight."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from btdsec.graph.ir import Shape, Tensor, elementwise
+from btdsec.raising.field import Field, close, constant_of, require, unflat
+
+
+@dataclass(frozen=True)
+class Taps:
+    """One entry per term, in order of the result that it belongs to."""
+
+    points: np.ndarray
+    owner: np.ndarray  # a row of `points`
+    index: np.ndarray  # flat, in the source
+    weight: np.ndarray
+    origin: np.ndarray  # the address of the weight, or -1
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        return np.bincount(self.owner, minlength=len(self.points))
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        require(self.counts.all(), "its elements are not all computed alike")
+        return np.cumsum(self.counts) - self.counts
+
+    def of(self, row: int) -> np.ndarray:
+        """The source's indices for one result, ascending."""
+        return np.sort(self.index[self.starts[row] :][: self.counts[row]])
+
+    def common_weight(self) -> np.ndarray:
+        first = self.weight[self.starts]
+        require(close(self.weight, first[self.owner]).all(), "the terms of one element have different weights")
+        return first
+
+    def lowest(self) -> np.ndarray:
+        return np.minimum.reduceat(self.index, self.starts)
+
+
+@dataclass(frozen=True)
+class Reduction:
+    op: str  # Sum, Max or Min
+    source: Tensor
+    field: Field[Any]
+    read: Callable[[np.ndarray, Sequence[Any]], Taps]
+
+    @property
+    def shape(self) -> Shape:
+        return self.field.shape
+
+    @property
+    def source_shape(self) -> Shape:
+        return self.source.shape[1:]
+
+    @cached_property
+    def sample(self) -> Taps:
+        """The base has all its terms here. In a long weighted sum, the other samples have only a few."""
+        return self.read(self.field.points, self.field.values)
+
+    def at(self, points: np.ndarray, *, deep: bool = True) -> Taps:
+        return self.read(points, self.field.fetch(points, deep))
+
+    def coordinates(self, taps: Taps) -> np.ndarray:
+        return unflat(taps.index, self.source_shape)
+
+    def per_element(self, measure: Callable[[Taps], np.ndarray]) -> Field[Any]:
+        def fetch(points: np.ndarray, deep: bool) -> Sequence[Any]:
+            return measure(self.at(points, deep=deep)).tolist()
+
+        return Field(self.shape, self.field.points, measure(self.sample).tolist(), fetch)
+
+
+def scaled(x: Tensor, factors: Field[float]) -> Tensor:
+    factor = constant_of(factors)
+    return x if factor.shape == () and close(factor.value, 1, 1e-6) else elementwise("Mul", x, factor)
