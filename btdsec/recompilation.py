@@ -63,5 +63,5 @@ def _compile(recovered: Recovered, path: Path, cpu: str) -> None:
     except (AssertionError, NotImplementedError, RuntimeError, TypeError, ValueError) as cause:
         reason = str(cause).strip().partition("\n")[0][:300]
         raise UnsupportedError(
-            f"TVM cannot compile this network ({reason}). Decompile the binary, and give model.onnx to another compiler."
+            f"TVM cannot compile this network ({reason}). Give decompile's model.onnx to another compiler."
         ) from cause
