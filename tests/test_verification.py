@@ -1,0 +1,128 @@
+"""Mistakes planted in the recovery of real binaries are caught and placed. Rounding is not taken for one."""
+
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+import torch
+from graphs import add, mul
+from torch import nn
+
+import btdsec
+from btdsec import pipeline
+from btdsec.graph.ir import Graph, Tensor, constant, in_order
+from btdsec.graph.rewrites.engine import with_inputs
+from btdsec.raising.result import Raised
+from btdsec.tracer.errors import UnsupportedError, VerificationError
+
+
+def edited(graph, op, change):
+    """Every tensor, after `change` has replaced the last one with this operator."""
+    order, new = in_order(graph.outputs), {}
+    chosen = [tensor for tensor in order if tensor.op == op][-1]
+    for tensor in order:
+        new[tensor] = with_inputs(tensor, *(new[x] for x in tensor.inputs))
+        if tensor is chosen:
+            new[tensor] = change(new[tensor])
+    return Graph(graph.inputs, tuple(new[y] for y in graph.outputs)), new
+
+
+def plant(monkeypatch, op, change):
+    honest = pipeline.raise_network
+
+    def mistaken(program, runner):
+        raised = honest(program, runner)
+        graph, new = edited(raised.graph, op, change)
+
+        def moved(places):
+            return tuple(dataclasses.replace(p, tensor=new.get(p.tensor, p.tensor)) for p in places)
+
+        kernels = (dataclasses.replace(k, inputs=moved(k.inputs), outputs=moved(k.outputs)) for k in raised.kernels)
+        return Raised(graph, tuple(kernels))
+
+    monkeypatch.setattr(pipeline, "raise_network", mistaken)
+
+
+def failure(path, folder, error=VerificationError):
+    with pytest.raises(error) as caught:
+        btdsec.decompile(path, output_dir=folder)
+    report = json.loads((folder / "report.json").read_text())
+    assert report["verification"]["passed"] is False
+    assert sorted(file.name for file in folder.glob("[!.]*")) == ["report.html", "report.json"]
+    return str(caught.value), report
+
+
+def test_a_slightly_wrong_border_row_names_its_kernel(lenet, tmp_path, monkeypatch):
+    plant(monkeypatch, "Conv", lambda conv: mul(conv, np.array([[1], [1], [1.02]])))
+    message, report = failure(lenet[1], tmp_path)
+    (wrong,) = [kernel for kernel in report["kernels"] if kernel["status"] == "differs"]
+    assert "Conv" in wrong["operators"]
+    assert f"at {wrong['address']}, differs" in message
+
+
+@pytest.mark.parametrize(("first", "kind"), [(nn.Identity(), "large"), (nn.Tanh(), "amplified")])
+def test_a_missed_clamp_is_reached(build, tmp_path, monkeypatch, first, kind):
+    torch.manual_seed(0)
+    path = build(nn.Sequential(nn.Linear(16, 8), first, nn.Linear(8, 32), nn.ReLU6()), (1, 16))
+    plant(monkeypatch, "Min", lambda clamp: next(x for x in clamp.inputs if x.op != "Constant"))
+    assert f"on {kind} inputs" in failure(path, tmp_path)[0]
+
+
+def test_a_softmax_does_not_hide_an_error(build, tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    dense = nn.Linear(16, 4)
+    dense.bias.data = torch.tensor([0, 0, 0, -30.0])
+    dense.weight.data[3] = 0
+    path, honest = build(nn.Sequential(dense, nn.Softmax(1)), (1, 16)), pipeline.simplify
+    shift = constant([0, 0, 0, 1])
+    monkeypatch.setattr(pipeline, "simplify", lambda g: edited(honest(g), "Linear", lambda y: add(y, shift))[0])
+    message, report = failure(path, tmp_path)
+    assert "The whole network differs" in message
+    assert report["verification"]["max_abs_error"] < 1e-5
+    assert {kernel["status"] for kernel in report["kernels"]} == {"verified"}
+
+
+def test_an_unrecovered_kernel_leaves_the_others_reported(lenet, tmp_path, monkeypatch):
+    plant(monkeypatch, "MaxPool", lambda pool: Tensor("Unknown", pool.inputs, pool.shape))
+    planted = pipeline.raise_network
+
+    def failing(program, runner):
+        raised = planted(program, runner)
+        first, second, *rest = raised.kernels
+        return Raised(raised.graph, (first, dataclasses.replace(second, failure="<b>odd</b> code"), *rest))
+
+    monkeypatch.setattr(pipeline, "raise_network", failing)
+    message, report = failure(lenet[1], tmp_path, UnsupportedError)
+    statuses = [kernel["status"] for kernel in report["kernels"]]
+    assert statuses.pop(1) == "not recovered"
+    assert set(statuses) == {"verified"}
+    assert f"{report['kernels'][1]['address']}, was not recovered: <b>odd</b> code" in message
+    page = (tmp_path / "report.html").read_text()
+    assert "&lt;b&gt;odd" in page
+    assert "<b>" not in page
+
+
+class Overflowing(nn.Module):
+    def forward(self, x):
+        return torch.exp(x) / (torch.exp(x) + torch.exp(-x))
+
+
+class Logarithm(nn.Module):
+    def forward(self, x):
+        return torch.log(x)
+
+
+@pytest.mark.parametrize("activation", [Overflowing(), Logarithm()], ids=["overflow", "domain"])
+def test_inputs_on_which_the_binary_is_not_finite_are_drawn_again(build, activation):
+    with btdsec.decompile(build(nn.Sequential(activation, nn.Linear(64, 4)), (1, 64))) as recovered:
+        kinds = [row["kind"] for row in recovered.report["verification"]["inputs"]]
+    assert kinds[:2] == ["ordinary", "large"]
+
+
+def test_rounding_in_an_ill_conditioned_kernel_passes(build):
+    torch.manual_seed(0)
+    dense = nn.Linear(2048, 512)
+    dense.weight.data *= 300
+    with btdsec.decompile(build(nn.Sequential(dense, nn.Tanh()), (1, 2048))) as recovered:
+        assert recovered.report["verification"]["passed"]
