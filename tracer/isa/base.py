@@ -35,6 +35,7 @@ class Instruction:
     flow: Flow = Flow.NEXT
     target: int = 0
     steps: str | None = None  # a register that it increments; naming it spares its loops a second pass
+    sets: str | None = None  # a register that it may overwrite, which undoes that hint
 
     @staticmethod
     def leaving(address: int) -> Instruction:

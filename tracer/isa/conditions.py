@@ -88,3 +88,19 @@ def of_floats(a: Value, b: Value) -> Flags:
         **dict.fromkeys(("le", "be"), lambda: at_most),
         **dict.fromkeys(("p", "o"), lambda: 0),
     )
+
+
+def of_borrow(a: Value, b: Value, borrow: Value, bits: int) -> Flags:
+    """After a - b - borrow."""
+    plain, result = of_subtraction(a, b, bits), sub(sub(a, b), borrow)
+
+    def smaller() -> Value:
+        return apply("select", borrow, plain("le"), plain("lt"))
+
+    return flags(
+        eq=lambda: is_zero(result, bits),
+        lt=smaller,
+        b=lambda: apply("select", borrow, plain("be"), plain("b")),
+        s=lambda: is_negative(result, bits),
+        o=lambda: apply("xor", smaller(), is_negative(result, bits)),
+    )

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from btdsec.tracer.isa.conditions import below, is_zero, less
-from btdsec.tracer.summary.values import Node, Value, add, apply, negation, sext, sub, zext
-from btdsec.tracer.summary.words import deposit, field, high, join
+from btdsec.tracer.summary.values import Node, Value, add, apply, integer, negation, sext, sub, zext
+from btdsec.tracer.summary.words import choice, deposit, field, high, join
 
 Words = list[Value]
 
@@ -38,6 +38,41 @@ def _word(lanes: list[Value], bits: int) -> Value:
     for i, lane in enumerate(lanes):
         word = deposit(word, lane, i * bits, bits)
     return word
+
+
+def groups(words: Words, bits: int) -> list[Words]:
+    """Lanes as lists of their pieces, so that moving a wide one leaves its words as they are."""
+    if bits < 32:
+        return [[lane] for lane in split(words, bits)]
+    return [words[i : i + bits // 32] for i in range(0, len(words), bits // 32)]
+
+
+def ungroup(lanes: list[Words], bits: int) -> Words:
+    return pack([piece for lane in lanes for piece in lane], min(bits, 32))
+
+
+def pick(options: dict[int, Value], index: Value, otherwise: Value) -> Value:
+    index = integer(index)
+    if isinstance(index, int):
+        return options.get(index, otherwise)
+    for key, option in options.items():
+        otherwise = choice(apply("zero", add(index, -key)), option, otherwise)
+    return otherwise
+
+
+def look_up_bytes(table: Words, control: Value, otherwise: Value) -> Value:
+    """The four bytes that `control` indexes. Whole words are tried first: the control may not be known yet."""
+    options = dict(enumerate(split(table, 8)))
+    pairs = zip(split([control], 8), split([otherwise], 8), strict=True)
+    bytewise = _word([pick(options, index, old) for index, old in pairs], 8)
+    return pick({0x0302_0100 + 0x0404_0404 * k: word for k, word in enumerate(table)}, zext(control, 32), bytewise)
+
+
+def bytes_from(words: Words, start: int, count: int) -> Words:
+    """`count` words from byte `start` on, with zeros past the end."""
+    if start % 4 == 0:
+        return [*words[start // 4 :], *[0] * count][:count]
+    return pack([*split(words, 8)[start:], *[0] * 4 * count][: 4 * count], 8)
 
 
 def mask(condition: Value) -> Value:

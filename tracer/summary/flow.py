@@ -99,7 +99,8 @@ def _nest(blocks: dict[int, Block], members: frozenset[int], start: int, depth: 
             yield blocks[first]
             continue
         head, inner = _head(blocks, members, component), frozenset(component)
-        stepped = frozenset(i.steps for node in component for i in blocks[node].instructions if i.steps)
+        code = [i for node in component for i in blocks[node].instructions]
+        stepped = frozenset(i.steps for i in code if i.steps) - {i.sets for i in code}
         yield Cycle(head, inner, list(_nest(blocks, inner, head, depth + 1)), stepped)
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from btdsec.tracer.errors import UnsupportedError
 from btdsec.tracer.summary.arithmetic import ONE, to_bits
 from btdsec.tracer.summary.memory import STACK
-from btdsec.tracer.summary.values import Node, Value, add, integer, zext
+from btdsec.tracer.summary.values import Node, Value, add, apply, integer, sext, zext
 
 if TYPE_CHECKING:
     from btdsec.tracer.summary.interpreter import Interpreter
@@ -79,11 +79,24 @@ def _launch(interpreter: Interpreter, task: Value, closure: Value, count: Value)
     return 0
 
 
+def _divide(op: str, extend: Callable[[Value, int], Value]) -> Callable[[Interpreter, Value, Value, Value], Value]:
+    """The ARM run-time ABI's division, which leaves the remainder in r1."""
+
+    def divide(interpreter: Interpreter, a: Value, b: Value, _: Value) -> Value:
+        quotient = apply(op, extend(a, 32), extend(b, 32))
+        interpreter.machine.state["r1"] = add(a, apply("mul", quotient, b), -1)
+        return quotient
+
+    return divide
+
+
 _PROCEDURES: dict[str, Callable[[Interpreter, Value, Value, Value], Value]] = {
     "memset": _memset,
     "memcpy": _memcpy,
     "memmove": _memcpy,
     "TVMBackendParallelLaunch": _launch,
+    **dict.fromkeys(("__aeabi_idiv", "__aeabi_idivmod"), _divide("sdiv", sext)),
+    **dict.fromkeys(("__aeabi_uidiv", "__aeabi_uidivmod"), _divide("udiv", zext)),
     **{f"__aeabi_{name}{align}": _memcpy for name in ("memcpy", "memmove") for align in ("", "4", "8")},
     **{f"__aeabi_memclr{align}": lambda i, to, length, _: _memset(i, to, 0, length) for align in ("", "4", "8")},
     **{f"__aeabi_memset{align}": lambda i, to, length, byte: _memset(i, to, byte, length) for align in ("", "4", "8")},

@@ -44,6 +44,8 @@ def _instruction(address: int, size: int, mnemonic: str, text: str) -> Instructi
         instruction.flow = Flow.INDIRECT
     elif mnemonic in ("add", "sub") and isinstance(operands[0], Register) and operands[0].name != "rsp":
         instruction.steps = operands[0].name
+    elif mnemonic in ("mov", "lea", "pop") and isinstance(operands[0], Register):
+        instruction.sets = operands[0].name
     return instruction
 
 

@@ -1,0 +1,90 @@
+"""AArch64 with NEON, under AAPCS64."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import capstone
+
+from btdsec.tracer.isa import conditions
+from btdsec.tracer.isa.aarch64 import scalar
+from btdsec.tracer.isa.aarch64.syntax import parse
+from btdsec.tracer.isa.arm_shared import core, floats, integers, shuffles
+from btdsec.tracer.isa.arm_shared.operands import Address, Immediate, Vector
+from btdsec.tracer.isa.base import Flow, Handler, Instruction
+from btdsec.tracer.program import Image
+from btdsec.tracer.summary.machine import Machine
+from btdsec.tracer.summary.values import Value
+
+FLOAT: dict[str, Handler] = {
+    **floats.HANDLERS,
+    **dict.fromkeys(("fccmp", "fccmpe"), scalar.compare_if(lambda a, b, bits: conditions.of_floats(a, b))),
+}
+VECTOR: dict[str, Handler] = {
+    **integers.HANDLERS,
+    **shuffles.HANDLERS,
+    **{name: scalar.HANDLERS[name] for name in ("ldr", "ldur", "ldp", "ldnp", "str", "stur", "stp", "stnp")},
+    "fcsel": scalar.HANDLERS["csel"],
+}
+# Their operands do not matter: hints, prefetches, pointer authentication, returns and traps
+_BARE: dict[str, tuple[Handler, Flow]] = {
+    **dict.fromkeys(("nop", "hint", "bti", "prfm", "prfum"), (lambda m, i: None, Flow.NEXT)),
+    **dict.fromkeys(("paciasp", "pacibsp", "autiasp", "autibsp"), (lambda m, i: None, Flow.NEXT)),
+    **dict.fromkeys(("ret", "retaa", "retab"), (lambda m, i: None, Flow.RETURN)),
+    **dict.fromkeys(("brk", "udf"), (core.trap, Flow.RETURN)),
+}
+WINDOW = 1024  # bytes decoded at once
+
+
+def _handler(mnemonic: str, operands: tuple[Any, ...]) -> Handler:
+    if mnemonic in FLOAT:
+        if any(isinstance(operand, Vector) and operand.bits != 32 for operand in operands):
+            raise ValueError("only single precision is modelled")
+        return FLOAT[mnemonic]
+    if mnemonic == "fmov" and any(operand.bits == 16 for operand in operands):
+        raise ValueError("only single precision is modelled")
+    return (VECTOR if any(isinstance(x, Vector | tuple) for x in operands[:2]) else scalar.HANDLERS)[mnemonic]
+
+
+def _instruction(address: int, size: int, mnemonic: str, text: str) -> Instruction:
+    if mnemonic in _BARE:
+        return Instruction(address, address + size, mnemonic, (), *_BARE[mnemonic])
+    try:
+        operands = parse(text)
+        if mnemonic.startswith("ldr") and isinstance(operands[-1], Immediate):  # a literal
+            operands = (operands[0], Address(operands[1]))
+        instruction = Instruction(address, address + size, mnemonic, operands, _handler(mnemonic, operands))
+    except (KeyError, ValueError, AttributeError):
+        return Instruction.unknown(address, f"{mnemonic} {text}")
+    if mnemonic == "br":
+        instruction.flow = Flow.INDIRECT
+    elif mnemonic in ("b", "cbz", "cbnz", "tbz", "tbnz") or mnemonic.startswith("b."):
+        instruction.flow, instruction.target = Flow.JUMP if mnemonic == "b" else Flow.BRANCH, operands[-1].number
+    else:
+        core.note_registers(instruction)
+    return instruction
+
+
+class Isa(core.CallStandard):
+    address_bits = 64
+    arguments = tuple(f"x{n}" for n in range(8))
+
+    def __init__(self, image: Image) -> None:
+        super().__init__(image)
+        self._capstone = capstone.Cs(capstone.CS_ARCH_ARM64, capstone.CS_MODE_ARM)
+        self._decoded: dict[int, tuple[int, int, str, str]] = {}
+
+    def decode(self, address: int) -> Instruction:
+        if address not in self._decoded:
+            self._decoded |= {row[0]: row for row in self._capstone.disasm_lite(self.code(address, WINDOW), address)}
+        row = self._decoded.get(address)
+        return _instruction(*row) if row else Instruction.unknown(address, self.code(address, 4).hex(" "))
+
+    def holds_pointers(self, register: str) -> bool:
+        return register[0] == "x" or register == "sp"
+
+    def float_argument(self, machine: Machine, position: int) -> Value:
+        return machine.state[f"v{position}.0"]
+
+    def give_float(self, machine: Machine, result: Value) -> None:
+        machine.state["v0.0"] = result
