@@ -48,13 +48,19 @@ def white_box(model: nn.Module, samples: np.ndarray) -> PyTorchClassifier:
     lead = max(float(np.median(logits[:, -1] - logits.mean(1))), 1e-12)
     margin = max(float(np.median(logits[:, -1] - logits[:, -2])), 1e-12)
     factor = min(float(np.clip(lead, *USUAL_LEAD)) / lead, USUAL_MARGIN / margin)
+    return classifier(Scaled(model, factor), samples.shape[1:], logits.shape[1])
+
+
+def classifier(
+    model: nn.Module,
+    shape: tuple[int, ...],
+    classes: int,
+    loss: nn.Module | None = None,
+    optimiser: torch.optim.Optimizer | None = None,
+) -> PyTorchClassifier:
+    device = "cpu" if device_of(model).type == "cpu" else "gpu"
     return PyTorchClassifier(
-        Scaled(model, factor).eval(),
-        loss=LogOdds(),
-        input_shape=samples.shape[1:],
-        nb_classes=logits.shape[1],
-        clip_values=(0.0, 1.0),
-        device_type="cpu" if device_of(model).type == "cpu" else "gpu",
+        model.eval(), loss or LogOdds(), shape, classes, optimiser, clip_values=(0.0, 1.0), device_type=device
     )
 
 

@@ -28,5 +28,5 @@ class Rate:
 
     def __str__(self) -> str:
         if self.share is None:
-            return "0 of 0"
-        return f"{self.count} of {self.total} ({self.share:.1%}; 95% interval {self.low:.0%} to {self.high:.0%})"
+            return "0 of 0 images"
+        return f"{self.count} of {self.total} images ({self.share:.1%}; 95% interval {self.low:.0%} to {self.high:.0%})"

@@ -72,7 +72,7 @@ def _evasion(victim: Victim, stored: Dataset, examples: Examples, earlier: dict[
 def _unchanged_images(victim: Victim, examples: Examples) -> Outcome:
     examples = replace(examples, answers=victim.answers(examples.images, "stored images"))
     rate = Rate.of(examples.successes)
-    text = f"This binary gives {rate} of the stored images their stored class. Only a new attack can give a verdict."
+    text = f"This binary gives the stored class to {rate}. Only a new attack can give a verdict."
     return Outcome(Verdict("inconclusive", text), THREAT_MODEL, examples, {"binary": rate})
 
 

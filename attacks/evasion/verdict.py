@@ -29,7 +29,7 @@ def judge(trial: Trial, measurement: Measurement, budget: Budget) -> Verdict:
     limit = str(budget)
     if budget.eps is None and budget.area is None and attack.count:
         limit = f"the median change has an L2 norm of {norms(measurement.examples)['l2']['median']:.3g}"
-    figures = f"{attack} images, where {limit}. Random noise of the same size fooled it on {noise.count}"
+    figures = f"{attack}, where {limit}. Random noise of the same size fooled it on {noise.count}"
     if attack.low > noise.high:
         return Verdict("vulnerable", f"Vulnerable: the binary was fooled on {figures}.")
     if attack.count:

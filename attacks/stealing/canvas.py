@@ -10,6 +10,8 @@ from torch.nn import functional
 # Columns are brightness and two opponent colours. In photographs the first varies far more than the others.
 COLOUR_MIX = torch.tensor([[0.57, 0.21, 0.06], [0.58, 0.0, -0.11], [0.57, -0.21, 0.06]])
 GAIN = 0.25
+TURN = 0.15  # radians
+SHIFT = 0.08  # of half the image's side
 
 
 class Canvas(nn.Module):
@@ -46,16 +48,17 @@ class Canvas(nn.Module):
 
 
 def jitter(images: torch.Tensor, *, flip: bool, smallest_crop: float) -> torch.Tensor:
-    """A random shift, mirror and zoom. What survives them is shape and texture, not a pattern of single pixels."""
-    size = images.shape[2:]
-    reach = [max(1, side // 16) for side in size]
-    images = images.roll([int(np.random.randint(-far, far + 1)) for far in reach], (2, 3))
-    if flip and np.random.rand() < 0.5:
-        images = images.flip(3)
-    share = np.random.uniform(smallest_crop, 1)
-    height, width = (max(1, round(side * share)) for side in size)
-    top, left = np.random.randint(size[0] - height + 1), np.random.randint(size[1] - width + 1)
-    return functional.interpolate(images[..., top : top + height, left : left + width], size, mode="bilinear")
+    """Shift, turn, zoom and mirror each image at random. Shape and texture survive that; single pixels do not."""
+    count = len(images)
+    crop = torch.empty(count, 1).uniform_(smallest_crop, 1)
+    angle = torch.empty(count).uniform_(-TURN, TURN)
+    shift = torch.empty(count, 2).uniform_(-1, 1) * (1 - crop + SHIFT)
+    mirror = torch.randint(2, (count, 1)) * 2 - 1 if flip else 1
+    across = torch.stack([angle.cos(), -angle.sin()], 1) * crop * mirror
+    down = torch.stack([angle.sin(), angle.cos()], 1) * crop
+    matrices = torch.cat([torch.stack([across, down], 1), shift[..., None]], 2).to(images.device)
+    grid = functional.affine_grid(matrices, list(images.shape), align_corners=False)
+    return functional.grid_sample(images, grid, padding_mode="reflection", align_corners=False)
 
 
 def total_variation(images: torch.Tensor) -> torch.Tensor:

@@ -15,6 +15,7 @@ from btdsec.attacks.stealing.canvas import Canvas, jitter, total_variation
 from btdsec.attacks.stealing.prior import FeaturePrior
 
 SMALLEST_HALVED = 128  # below this side, a half-size image loses the detail that tells classes apart
+GRAIN = 0.03  # noise that drowns faint patterns, which only the attacked network would respond to
 ExtraLoss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
@@ -27,10 +28,10 @@ class DeepInversion(InferenceAttack):
         self,
         estimator: PyTorchClassifier,
         *,
-        coarse_steps: int = 550,
-        fine_steps: int = 120,
-        coarse_rate: float = 0.15,
-        fine_rate: float = 0.08,
+        coarse_steps: int = 380,
+        fine_steps: int = 70,
+        coarse_rate: float = 0.07,
+        fine_rate: float = 0.04,
         prior_weight: float = 8.0,
         smoothness: float = 12.0,
         logit_weight: float = 1.0,
@@ -67,6 +68,7 @@ class DeepInversion(InferenceAttack):
     def _loss(self, images: torch.Tensor, classes: torch.Tensor, extra: ExtraLoss | None) -> torch.Tensor:
         # Grey classifiers mostly read writing, which a mirror changes.
         views = jitter(images, flip=self.shape[0] == 3, smallest_crop=self.smallest_crop)
+        views = views + GRAIN * torch.randn_like(views)
         with self.prior.watching() as seen:
             logits = self.model(views.contiguous(memory_format=torch.channels_last))
         lead = logits.gather(1, classes[:, None]).mean() - logits.mean()

@@ -16,7 +16,7 @@ from torch import nn
 
 from btdsec.attacks.data.classes import Classes
 from btdsec.attacks.encoding import as_bytes
-from btdsec.attacks.estimators import white_box
+from btdsec.attacks.estimators import classifier, white_box
 from btdsec.attacks.evasion.oracle import black_box
 from btdsec.attacks.evasion.verdict import FEWEST_SAMPLES
 from btdsec.attacks.examples import Examples
@@ -40,10 +40,10 @@ THREAT_MODEL = (
 @dataclass(frozen=True)
 class Distillation:
     name: str = "distill"
-    rounds: int = 16
+    rounds: int = 10
     images: int = 256
-    synthesis_steps: int = 40
-    training_steps: int = 150
+    synthesis_steps: int = 30
+    training_steps: int = 120
     width: int = 16
     baselines: bool = True
     needs_data: ClassVar[bool] = True
@@ -136,14 +136,7 @@ class Distillation:
         """Knockoff Nets, with as many queries as there were synthesised images, and as many training steps."""
         shape, classes, student = setup.victim.encoding.image_shape, setup.classes.count, self._student(setup)
         batch_size = min(_batch_size(setup, 64), self._pool_size)
-        thief = PyTorchClassifier(
-            student,
-            nn.CrossEntropyLoss(),
-            shape,
-            classes,
-            torch.optim.Adam(student.parameters(), RATE),
-            device_type="cpu" if device_of(student).type == "cpu" else "gpu",
-        )
+        thief = classifier(student, shape, classes, nn.CrossEntropyLoss(), torch.optim.Adam(student.parameters(), RATE))
         with progress("A student taught by queries", self._pool_size, "query") as bar:
 
             def answer(images: np.ndarray) -> np.ndarray:
@@ -169,7 +162,7 @@ def _batch_size(setup: Setup, most: int) -> int:
 
 def _verdict(rates: dict[str, Rate]) -> Verdict:
     agreement, accuracy = rates["binary"], rates.get("clean_accuracy")
-    figures = f"A student taught on synthesised images alone agrees with the binary on {agreement} real images."
+    figures = f"On real data, a student taught on synthesised images alone agrees with the binary on {agreement}."
     if "noise_student" in rates:
         noise, queries = rates["noise_student"].share, rates["query_student"].share
         figures += f" One taught on noise agrees on {noise:.1%}, and one from query-only extraction on {queries:.1%}."

@@ -36,8 +36,8 @@ class Inversion:
     name: str = "deepinversion"
     classes: list | int = 16
     batch_size: int = 16
-    coarse_steps: int = 550
-    fine_steps: int = 120
+    coarse_steps: int = 380
+    fine_steps: int = 70
     prior_weight: float = 8.0
     smoothness: float = 12.0
     needs_data: ClassVar[bool] = False

@@ -1,10 +1,10 @@
 # Steps to the nearest linearised decision boundary (Moosavi-Dezfooli et al., 2016).
 name: deepfool
-_target_: art.attacks.evasion.DeepFool
+_target_: btdsec.attacks.evasion.adapters.DeepFool
 minimal: true
 eps: null
 norm: inf
-batch_size: 1  # ART tries the nearest classes of every image in a batch on all of them
+batch_size: 1
 epsilon: 0.02  # the overshoot
-nb_grads: 4
+nb_grads: 5  # how many of the likeliest classes to consider
 max_iter: 10

@@ -1,4 +1,4 @@
-# One square sticker for all images, at a random place and angle (Brown et al., 2017).
+# One square sticker for all images, at the best of a few random places and angles (Brown et al., 2017).
 name: patch
 _target_: btdsec.attacks.evasion.adapters.Patch
 universal: true
