@@ -158,6 +158,8 @@ def _pointers(image: Image, function: Function) -> Iterator[int]:
 
 def _starts_function(image: Image, address: int) -> bool:
     """Read-only tables share a segment with code in many files, and are computed in the same way."""
+    if re.fullmatch(rb"[ -~]{12}", bytes_from(image, address)[:12].tobytes()) and image.isa != "x86-64":
+        return False  # an error message
     opening = re.compile(r"push|endbr64|sub|stp|str|mov|ldr|ldp|cmp|test|lea|add|xor")
     return sum(bool(opening.match(row.mnemonic)) for row, _ in zip(decode(image, address), range(4), strict=False)) >= 3
 

@@ -9,10 +9,12 @@ import numpy as np
 from btdsec.tracer.errors import InputError, UnsupportedError
 from btdsec.tracer.formats.elf import MAGIC, load_elf
 from btdsec.tracer.formats.function import firmware, plain
+from btdsec.tracer.formats.iree import module as iree_module
+from btdsec.tracer.formats.iree import program as iree
 from btdsec.tracer.formats.objects import is_object, load_objects
 from btdsec.tracer.formats.quantised import refuse_quantised_tensors
 from btdsec.tracer.formats.reader import map_file, starts_with
-from btdsec.tracer.formats.tvm import relax, relay
+from btdsec.tracer.formats.tvm import executable, relax, relay
 from btdsec.tracer.program import Program
 from btdsec.tracer.target import Target
 
@@ -41,6 +43,8 @@ def load(target: Target) -> Program:
 
 
 def _by_content(target: Target, data: np.ndarray) -> Program:
+    if iree_module.claims(data):
+        return iree.load(target, data)
     if is_object(data):
         return plain.load(load_objects(target.path, data), target)
     if not starts_with(data, MAGIC):
@@ -48,6 +52,8 @@ def _by_content(target: Target, data: np.ndarray) -> Program:
         what = next((what for magic, what in OTHER_FILES.items() if starts_with(data, magic)), unknown)
         raise UnsupportedError(f"{target.path} is {what}.")
     elf = load_elf(target.path, data)
+    if executable.claims(elf):
+        elf = executable.with_registered_symbols(elf)
     if relax.claims(elf):
         return relax.load(elf, target)
     if relay.claims(elf):

@@ -44,7 +44,6 @@ M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
 libc = ctypes.CDLL(None, use_errno=True)
 errno_location = ctypes.CFUNCTYPE(ctypes.POINTER(ctypes.c_int))(("__errno_location", libc))
 word = ctypes.c_uint64
-Function = ctypes.CFUNCTYPE(ctypes.c_int, *[word] * 8)
 Task = ctypes.CFUNCTYPE(ctypes.c_int, word, ctypes.c_void_p, word)
 
 
@@ -149,7 +148,7 @@ def map_regions(file: int, regions: list[list[int]]) -> None:
 def serve() -> None:
     for line in sys.stdin.buffer:
         for entry, arguments in json.loads(line):
-            Function(entry)(*arguments, *[0] * (8 - len(arguments)))
+            ctypes.CFUNCTYPE(None, *[word] * len(arguments))(entry)(*arguments)
         reply(DONE)
     os._exit(0)
 

@@ -60,7 +60,7 @@ CONVENTIONS: dict[Isa, Convention] = {
     ),
 }  # fmt: skip
 THUMB_RETURN = bytes.fromhex("7047")
-FPU_ENABLED = 1 << 30
+FPU_ENABLED, SSE_ENABLED = 1 << 30, 0x600
 
 
 @dataclass(frozen=True)
@@ -102,6 +102,7 @@ class Emulator:
         if self.image.isa == "x86-64":
             self.cpu.hook_add(uc.UC_HOOK_INSN, self._on_trap, aux1=x86.UC_X86_INS_SYSCALL)
             self.cpu.reg_write(x86.UC_X86_REG_FS_BASE, self.library.heap.allocate(PAGE))  # for the stack canary
+            self.cpu.reg_write(x86.UC_X86_REG_CR4, self.cpu.reg_read(x86.UC_X86_REG_CR4) | SSE_ENABLED)
         if self.image.isa == "arm":
             self.cpu.reg_write(a32.UC_ARM_REG_FPEXC, FPU_ENABLED)
         for address in space.stubs:

@@ -70,7 +70,7 @@ class Runtime:
 
     def call(self, name: str, arguments: Sequence[Any]) -> Any:
         if name in self.kernels:
-            return self._kernel(self.kernels[name], [resolved(argument) for argument in arguments])
+            return self.kernel(self.kernels[name], [resolved(argument) for argument in arguments])
         builtin = self.builtins.get(name.removeprefix("vm.builtin."))
         if builtin is None:
             raise UnsupportedError(
@@ -84,7 +84,7 @@ class Runtime:
         self.unwritten.add(view.buffer)
         return view
 
-    def _kernel(self, entry: int, arguments: list[Any]) -> None:
+    def kernel(self, entry: int, arguments: list[Any], *, packed: bool = True) -> None:
         if any(isinstance(argument, ShapeHeap) for argument in arguments):
             raise UnsupportedError("The graph computes its shapes at run time. Use a build with a fixed input shape.")
         written = [i for i, value in enumerate(arguments) if isinstance(value, View) and value.buffer in self.unwritten]
@@ -92,7 +92,7 @@ class Runtime:
             address = entry - self.calls.image.base
             raise UnsupportedError(f"The kernel at {address:#x} works in place. Use a build without in-place kernels.")
         self.unwritten -= {arguments[i].buffer for i in written}
-        self.calls.add(entry, arguments, written)
+        self.calls.add(entry, arguments, written, packed=packed)
 
 
 def _check_tensor(value: Any, _rank: int, dtype: Any = None, *_: Any) -> None:

@@ -66,11 +66,11 @@ def _read_constant(reader: Reader) -> object:
     if tag == STRING:
         return reader.text()
     if tag == DTYPE:
-        return _dtype_or_void(*reader.unpack("BBH"))
+        return dtype_or_void(*reader.unpack("BBH"))
     if tag in (INT, FLOAT):
         return reader.unpack("q" if tag == INT else "d")[0]
     raise reader.damaged(f"a constant has the unknown type {tag}")
 
 
-def _dtype_or_void(code: int, bits: int, lanes: int) -> np.dtype | None:
+def dtype_or_void(code: int, bits: int, lanes: int) -> np.dtype | None:
     return dtype_of(code, bits, lanes) if bits else None

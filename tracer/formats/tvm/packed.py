@@ -11,7 +11,7 @@ import numpy as np
 from btdsec.tracer import limits
 from btdsec.tracer.errors import InputError
 from btdsec.tracer.memory import AddressSpace, align, is_code, pointer_size
-from btdsec.tracer.program import Call, Frame, Image, Segment, View
+from btdsec.tracer.program import Call, Frame, Image, Isa, Segment, View
 
 Argument = View | int | float
 CPU = 1
@@ -43,8 +43,19 @@ class PackedCalls:
         self.calls: list[Call] = []
         self.frames: dict[object, Frame] = {}
 
-    def add(self, entry: int, arguments: Sequence[Argument], written: Sequence[int], *, flat: bool = False) -> None:
-        """`written` holds the outputs' positions. A `flat` kernel is told that each tensor is a vector."""
+    def add(
+        self,
+        entry: int,
+        arguments: Sequence[Argument],
+        written: Sequence[int],
+        *,
+        flat: bool = False,
+        packed: bool = True,
+    ) -> None:
+        """`written` holds the outputs' positions. A `flat` kernel is told that each tensor is a vector.
+
+        One that is not `packed` takes each tensor as a bare pointer.
+        """
         if not is_code(self.image, entry):
             raise InputError(f"The file is damaged: a kernel at {entry - self.image.base:#x} lies outside its code.")
         views = {i: argument for i, argument in enumerate(arguments) if isinstance(argument, View)}
@@ -52,7 +63,7 @@ class PackedCalls:
         arguments = [View(a.buffer, (a.buffer.size,)) if flat and isinstance(a, View) else a for a in arguments]
         key = (entry, *written, *((a.shape, a.buffer.dtype) if isinstance(a, View) else (a,) for a in arguments))
         if key not in self.frames:
-            self.frames[key] = self._frame(entry, arguments, [*read, *written])
+            self.frames[key] = (self._frame if packed else self._bare_frame)(entry, arguments, [*read, *written])
         self.calls.append(Call(self.frames[key], tuple(views[i] for i in read), tuple(views[i] for i in written)))
         limits.KERNEL_CALLS.check(len(self.calls))
 
@@ -63,7 +74,7 @@ class PackedCalls:
         for i, argument in enumerate(arguments):
             if isinstance(argument, View):
                 addresses[i] = space.allocate(argument.buffer.size * argument.buffer.dtype.itemsize)
-                tag, value = DLTENSOR_TAG, self._dltensor(records, argument, addresses[i])
+                tag, value = DLTENSOR_TAG, dltensor(records, argument, addresses[i], self.image.isa, legacy=self.legacy)
             elif isinstance(argument, float):
                 tag, value = 2 if self.legacy else 3, struct.unpack("<q", struct.pack("<d", argument))[0]
             else:
@@ -86,11 +97,20 @@ class PackedCalls:
             registers = (0, records.add(f"{2 * count}q", *pairs), count, result)
         return Frame(entry, registers, tuple(addresses[i] for i in order), (records.segment(),), movable=True)
 
-    def _dltensor(self, records: Structures, view: View, data: int) -> int:
-        shape, dtype = view.shape or (), view.buffer.dtype
-        code, bits = (1, 1) if self.legacy and dtype.kind == "b" else (TYPE_CODES[dtype.kind], 8 * dtype.itemsize)
-        lengths = records.add(f"{len(shape)}q8x", *shape)
-        steps = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-        strides = 0 if self.legacy else records.add(f"{len(shape)}q8x", *steps)
-        layout = "QiiiBBHQQQ" if pointer_size(self.image.isa) == 8 else "IiiiBBHII4xQ"
-        return records.add(layout, data, CPU, 0, len(shape), code, bits, 1, lengths, strides, 0)
+    def _bare_frame(self, entry: int, arguments: Sequence[Argument], order: list[int]) -> Frame:
+        space = AddressSpace(self.image)
+        words = [
+            space.allocate(a.buffer.size * a.buffer.dtype.itemsize) if isinstance(a, View) else int(a)
+            for a in arguments
+        ]
+        return Frame(entry, tuple(words), tuple(words[i] for i in order), movable=True)
+
+
+def dltensor(records: Structures, view: View, data: int, isa: Isa, *, legacy: bool) -> int:
+    shape, dtype = view.shape or (), view.buffer.dtype
+    code, bits = (1, 1) if legacy and dtype.kind == "b" else (TYPE_CODES[dtype.kind], 8 * dtype.itemsize)
+    lengths = records.add(f"{len(shape)}q8x", *shape)
+    steps = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    strides = 0 if legacy else records.add(f"{len(shape)}q8x", *steps)
+    layout = "QiiiBBHQQQ" if pointer_size(isa) == 8 else "IiiiBBHII4xQ"
+    return records.add(layout, data, CPU, 0, len(shape), code, bits, 1, lengths, strides, 0)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from btdsec.tracer import limits
 from btdsec.tracer.errors import InputError, UnsupportedError
 from btdsec.tracer.formats.elf import Elf
 from btdsec.tracer.formats.reader import Reader, printable
+from btdsec.tracer.formats.tvm import compiled
 from btdsec.tracer.formats.tvm.builtins import Parameter, Runtime, resolved
 from btdsec.tracer.formats.tvm.bytecode import Executable, Function, Kind, read_executable
 from btdsec.tracer.formats.tvm.packed import PackedCalls
@@ -30,10 +31,7 @@ def claims(elf: Elf) -> bool:
 
 
 def load(elf: Elf, target: Target) -> Program:
-    return load_module(elf, target, elf.symbols, "TVM Relax library")
-
-
-def load_module(elf: Elf, target: Target, symbols: Mapping[str, int], format: str) -> Program:
+    symbols, format = elf.symbols, "TVM Relax " + ("executable" if elf.kind == "executable" else "library")
     reader = embedded(elf, symbols[MODULES])
     modules = read_modules(reader)
     if set(modules) != {"relax.VMExecutable"}:
@@ -78,6 +76,8 @@ class Interpreter:
     def invoke(self, function: Function, arguments: list[Any], depth: int) -> Any:
         if function.kind == Kind.PACKED:
             return self.runtime.call(function.name, arguments)
+        if function.kind == Kind.COMPILED:
+            return compiled.trace(self.executable, self.runtime, function, arguments)
         return self._interpret(function, arguments, limits.GRAPH_DEPTH.check(depth + 1))
 
     def _interpret(self, function: Function, arguments: list[Any], depth: int) -> Any:

@@ -23,6 +23,7 @@ from btdsec.tracer.formats.tvm.serial import PARAMS_MAGIC, embedded, read_params
 from btdsec.tracer.instructions import has_vex
 from btdsec.tracer.memory import bytes_from, without
 from btdsec.tracer.program import Image, Program, View
+from btdsec.tracer.runners.emulator import Emulator
 from btdsec.tracer.target import Target
 
 MODULES, LOOKUP = "__tvm_dev_mblob", "_lookup_linked_param"
@@ -81,8 +82,6 @@ def _linked_in(elf: Elf) -> tuple[Image, Graph | None, Parameters]:
 
 def _looked_up(elf: Elf, graph: Graph) -> Parameters:
     """With `link-params`, a packed function turns a storage id into the address of its tensor."""
-    from btdsec.tracer.runners.emulator import Emulator
-
     found: Parameters = {}
     if has_vex(elf.image, [elf.functions[LOOKUP]]):
         return found

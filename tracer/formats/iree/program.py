@@ -1,0 +1,143 @@
+"""An IREE module as one function over its constants, its input and an arena."""
+
+from __future__ import annotations
+
+import struct
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+
+from btdsec.tracer import limits
+from btdsec.tracer.errors import InputError, UnsupportedError
+from btdsec.tracer.formats.elf import Elf, load_elf
+from btdsec.tracer.formats.iree.driver import WRITERS
+from btdsec.tracer.formats.iree.hal import Command, Device, Place, Storage, Tensor
+from btdsec.tracer.formats.iree.module import Module, read_module
+from btdsec.tracer.formats.iree.vm import Interpreter, kinds_of
+from btdsec.tracer.formats.quantised import refuse_quantised_code
+from btdsec.tracer.formats.reader import Reader, printable
+from btdsec.tracer.formats.stepper import Stepper
+from btdsec.tracer.formats.tensors import FLOAT, new_view
+from btdsec.tracer.formats.tvm.packed import Structures
+from btdsec.tracer.memory import STUB_SIZE, AddressSpace, is_code
+from btdsec.tracer.program import Call, Frame, Image, Program, Segment
+from btdsec.tracer.target import Target
+
+QUERY, LIBRARY_VERSIONS = "iree_hal_executable_library_query", range(6, 2, -1)
+LOCAL_MEMORY = 4 * limits.MIB  # for each workgroup's own use
+CODE_PER_COMMAND = 256
+
+
+def load(target: Target, data: np.ndarray) -> Program:
+    module, device = read_module(target.path, data), Device()
+    try:
+        source, results = _record(module, device, target)
+        if len(device.libraries) != 1:
+            raise UnsupportedError(f"{target.path} has {len(device.libraries)} kernel libraries. Link them into one.")
+        return Builder(load_elf(target.path, device.libraries[0])).program(device.commands, source, results)
+    except (TypeError, LookupError, ValueError, AttributeError, ArithmeticError, RuntimeError, struct.error) as cause:
+        # Bytecode is untyped, so damage shows as an operation that gets the wrong operands.
+        raise Reader(data, str(target.path)).damaged(
+            f"its bytecode is inconsistent: {printable(str(cause))}"
+        ) from cause
+
+
+def _record(module: Module, device: Device, target: Target) -> tuple[Tensor, list[Tensor]]:
+    names = [name for name in module.exports if not name.startswith("__") and "$" not in name]
+    name = str(target.entry) if target.entry is not None else names[0] if len(names) == 1 else "main"
+    if name not in names:
+        raise InputError(f"The module's functions are [{printable(', '.join(names))}]. Choose one with target.entry.")
+    function, interpreter = module.functions[module.exports[name]], Interpreter(module, device.call)
+    if kinds_of(function)[0] != "r":
+        raise UnsupportedError(f"{printable(name)} does not take exactly one tensor. Use a build with one input.")
+    if "__init" in module.exports:
+        interpreter.invoke(module.functions[module.exports["__init"]], [])
+    source = Tensor(Place(Storage(0)), target.input_shape)
+    return source, interpreter.invoke(function, [source])
+
+
+def exports_of(elf: Elf) -> dict[int | str, int]:
+    """The kernels' addresses, by ordinal and by name. Where the table of names lies depends on IREE's version."""
+    with closing(Stepper(elf.image)) as stepper:
+        space = stepper.emulator.space
+        table = next(filter(None, (stepper.call(elf.functions[QUERY], (v, 0)) for v in LIBRARY_VERSIONS)), 0)
+        if not table or space.integer(table + 8, 4):
+            raise UnsupportedError(f"{elf.path} has kernels of an unknown version, or with imports. Use IREE 3.")
+        count = limits.KERNEL_CALLS.check(space.integer(table + 24, 4))
+        columns = [space.integer(table + offset, 8) for offset in range(32, 80, 8)]
+        rows = [
+            [space.integer(at + 8 * i, 8) for i in range(count)] for at in columns if at and space.holds(at, 8 * count)
+        ]
+        names = next((row for row in rows[1:] if all(map(space.holds, row))), [])
+        return dict([*enumerate(rows[0]), *zip(map(space.string, names), rows[0], strict=False)])
+
+
+class Builder:
+    def __init__(self, elf: Elf) -> None:
+        if elf.image.isa not in WRITERS:
+            raise UnsupportedError(f"{elf.path} is an IREE module for 32-bit ARM. Use an x86-64 or AArch64 build.")
+        self.elf, self.exports, self.space = elf, exports_of(elf), AddressSpace(elf.image)
+        stubs = self.space.allocate(2 * STUB_SIZE)
+        self.memset, self.memcpy = stubs, stubs + STUB_SIZE
+        self.homes: dict[Storage, int] = {}
+
+    def _address(self, place: Place) -> int:
+        storage = place.storage
+        assert isinstance(storage, Storage)
+        if storage not in self.homes:
+            limits.TENSOR_MEMORY.check(sum(other.size for other in self.homes) + storage.size)
+            self.homes[storage] = self.space.allocate(storage.size)
+        return self.homes[storage] + place.offset
+
+    def program(self, commands: list[Command], source: Tensor, results: list[Tensor]) -> Program:
+        if source.shape is None:
+            raise InputError("The module does not state its input's shape. Give it as target.input_shape.")
+        views = [new_view(tensor.shape or (), tensor.dtype or FLOAT) for tensor in (source, *results)]
+        assert isinstance(source.place.storage, Storage)
+        source.place.storage.size = views[0].buffer.size * views[0].buffer.dtype.itemsize
+        self.driver = WRITERS[self.elf.image.isa](self.space.allocate(CODE_PER_COMMAND * (len(commands) + 1)))
+        self.records = Structures(self.space.allocate(sum(256 + 32 * len(c.places + c.constants) for c in commands)))
+        self.environment, self.local = self.records.add("128x"), Place(Storage(LOCAL_MEMORY))
+        for command in commands:
+            getattr(self, f"_{command.kind}")(command)
+        addresses = tuple(self._address(tensor.place) for tensor in (source, *results))
+        ports = {at: view.buffer.size * view.buffer.dtype.itemsize for at, view in zip(addresses, views, strict=True)}
+        scratch = [(at, s) for s, at in self.homes.items() if s.data is None and s.size > ports.get(at, 0)]
+        memory = tuple(Segment(at, np.zeros(storage.size + 64, np.uint8), writable=True) for at, storage in scratch)
+        image = self._image()
+        refuse_quantised_code(image, [self.driver.address])
+        call = Call(Frame(self.driver.address, (), addresses, memory), (views[0],), tuple(views[1:]))
+        return Program(self.elf.path, "IREE module", image, (call,), call.inputs, call.outputs, inlined=True)
+
+    def _image(self) -> Image:
+        added = [Segment(at, storage.data) for storage, at in self.homes.items() if storage.data is not None]
+        added.append(Segment(self.driver.address, np.frombuffer(self.driver.finish(), np.uint8), executable=True))
+        added.append(replace(self.records.segment(), writable=False))
+        imports = self.elf.image.imports | {self.memset: "memset", self.memcpy: "memcpy"}
+        return replace(self.elf.image, segments=(*self.elf.image.segments, *added), imports=imports)
+
+    def _fill(self, command: Command) -> None:
+        target, (length, word) = self._address(command.places[0]), command.numbers
+        if word == (word & 0xFF) * 0x0101_0101:
+            self.driver.call(self.memset, (target, word & 0xFF, length))
+        else:
+            pattern = np.full(limits.TENSOR_SIZE.check(length) // 4, word, "<u4").view(np.uint8)
+            self.driver.call(self.memcpy, (target, self._address(Place(Storage(length, pattern))), length))
+
+    def _copy(self, command: Command) -> None:
+        self.driver.call(self.memcpy, (*map(self._address, command.places), *command.numbers))
+
+    def _dispatch(self, command: Command) -> None:
+        entry, (x, y, z), count = self.exports[command.function[1]], command.numbers, len(command.places)
+        if not is_code(self.elf.image, entry) or min(x, y, z) < 1:
+            raise ValueError("a dispatch has no kernel or no workgroups")
+        tables = (
+            self.records.add(f"{len(command.constants)}i4x", *command.constants),
+            self.records.add(f"{count}Q", *map(self._address, command.places)),
+            self.records.add(f"{count}Q", *[limits.TENSOR_SIZE.maximum] * count),
+        )
+        state = self.records.add("IIHHIIHBB3Q", 1, 1, 1, len(command.constants), x, y, z, 1, count, *tables)
+        with self.driver.loop(2, z), self.driver.loop(1, y), self.driver.loop(0, x):
+            self.driver.set_state(self._address(self.local), LOCAL_MEMORY)
+            self.driver.call(entry, (self.environment, state, None))
