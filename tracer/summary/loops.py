@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from btdsec.tracer.summary import numeric
+from btdsec.tracer.summary import carries, numeric
 from btdsec.tracer.summary.guards import Guard
+from btdsec.tracer.summary.restored import restored
 from btdsec.tracer.summary.values import (
     DATA,
     Linear,
@@ -77,7 +78,9 @@ class Loop:
         return value if isinstance(value, int) else Node("exit", self, value)
 
     def at_exit(self, value: Value) -> Value | None:
-        value = self.closed(value)
+        if (copied := restored(value, self.nest)) is not None:
+            return copied
+        value = self.closed(integer(value))
         if DATA in free(value):
             return None
         return substitute(value, {self.counter: self.last}) if self.counter in free(value) else value
@@ -110,6 +113,9 @@ class Loop:
         return seen
 
     def _solve(self, phi: Node) -> None:
+        if (copied := restored(phi, self.nest)) is not None:
+            self._closed[phi] = copied
+            return
         reach = self._reach(phi)
         cycle = [phi, *[other for other in reach - {phi} if phi in self._reach(other)]]
         earlier = frozenset(reach.difference(cycle))
@@ -129,7 +135,8 @@ class Loop:
             form = self._affine(phi, start, inner)
             return None if form is None else apply(following.op, form, bits)
         step = sub(following, phi)
-        return None if free(step) & {phi, self.counter, DATA} else add(start, apply("mul", step, self.counter))
+        total = None if free(step) & {phi, DATA} else carries.summed(step, self.counter)
+        return None if total is None else add(start, total)
 
     def _delayed(self, start: Value, following: Value) -> Value:
         previous = substitute(following, {self.counter: sub(self.counter, 1)})

@@ -216,7 +216,7 @@ def _deposit(word: Value, value: Value, shift: int, bits: int) -> Value:
 _READINGS: dict[str, Callable[..., Value | None]] = {
     "spill": lambda loaded, stored: integer(stored),
     "load": lambda address, site, size: site.memory.integer_at(address, site, size),
-    "exit": lambda loop, value: loop.at_exit(integer(value)),
+    "exit": lambda loop, value: loop.at_exit(value),
     "choice": lambda condition, a, b: apply("select", condition, a, b),
     "bitwise": apply,
     "join": lambda low, high: add(zext(low, 32), high, 1 << 32),
