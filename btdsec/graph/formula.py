@@ -67,7 +67,7 @@ def number(value: float, digits: int = 9) -> sympy.Expr:
 
 
 def named(name: str, *arguments: sympy.Expr) -> sympy.Expr:
-    return sympy.Function(name)(*arguments)
+    return sympy.Function(name, commutative=True)(*arguments)
 
 
 def apply(tensor: Tensor, arguments: Sequence[sympy.Expr]) -> sympy.Expr:

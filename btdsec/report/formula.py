@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain, count
 
 import numpy as np
@@ -11,10 +13,11 @@ import sympy
 from btdsec.graph.formula import apply, named, number
 from btdsec.graph.ir import Graph, Tensor, in_order
 from btdsec.graph.ops import ELEMENTWISE, REDUCTIONS, is_constant, scalar, variables
+from btdsec.graph.rewrites.indexing import kept
 from btdsec.graph.windows import Window
 
 Index = tuple[sympy.Expr, ...]
-_MAX_TERMS = 120
+_MAX_OPERATORS = 60
 _ZERO = sympy.Integer(0)
 
 
@@ -26,16 +29,12 @@ class Formulas:
 
     def of(self, graph: Graph) -> str:
         order = in_order(graph.outputs, graph.inputs)
-        terms = dict.fromkeys(graph.inputs, 1)
-        for tensor in order:
-            terms[tensor] = 1 + sum(terms[source] for source in tensor.inputs)
-        if sum(terms[output] for output in graph.outputs) > _MAX_TERMS:
-            return f"too long to show ({sum(not is_constant(tensor) for tensor in order)} operators)"
-        places = {tensor: place for place, tensor in enumerate(terms)}
+        if (operators := sum(not is_constant(tensor) for tensor in order)) > _MAX_OPERATORS:
+            return f"too long to show ({operators} operators)"
+        places = {tensor: place for place, tensor in enumerate((*graph.inputs, *order))}
         key = repr([[t.shape for t in graph.inputs], *((t, _detail(t), [places[x] for x in t.inputs]) for t in order)])
         if key not in self._known:
-            writer = _Writer(graph)
-            self._known[key] = "; ".join(sympy.sstr(writer.output(y), full_prec=False) for y in graph.outputs)
+            self._known[key] = _Writer(graph, order).text()
         return self._known[key]
 
 
@@ -47,17 +46,35 @@ def _letters(first: str, stem: str) -> Iterator[str]:
     return chain(first, (f"{stem}{n}" for n in count(2)))
 
 
+def _free_index(tensor: Tensor) -> Index:
+    letters = _letters("oijkl", "i")
+    return tuple(sympy.Symbol(next(letters)) if length > 1 else _ZERO for length in tensor.shape)
+
+
 class _Writer:
-    def __init__(self, graph: Graph) -> None:
+    """A value that is used twice gets a name, and a definition after the formula."""
+
+    def __init__(self, graph: Graph, order: list[Tensor]) -> None:
+        users = Counter(source for tensor in order for source in variables(tensor))
+        self.outputs, self.shared = graph.outputs, [tensor for tensor in order if users[tensor] > 1]
         self.names = dict(zip(graph.inputs, _letters("xyz", "x"), strict=False))
-        self.inputs = set(graph.inputs)
+        self.names |= zip(self.shared, _letters("ts", "t"), strict=False)
+        self.inputs = set(self.names)
         self.constants, self.counters = _letters("bgde", "b"), _letters("cuvmnpq", "r")
+
+    def text(self) -> str:
+        show = partial(sympy.sstr, full_prec=False)
+        formula, definitions = "; ".join(show(self.output(y)) for y in self.outputs), []
+        for tensor in reversed(self.shared):
+            self.inputs.remove(tensor)
+            index = _free_index(tensor)
+            definitions.append(f"{show(self.indexed(tensor, tensor, index))} = {show(self.element(tensor, index))}")
+        return f"{formula}, where {'; '.join(definitions)}" if definitions else formula
 
     def output(self, tensor: Tensor) -> sympy.Expr:
         while tensor.op == "Reshape" and tensor not in self.inputs:
             tensor = tensor.inputs[0]
-        letters = _letters("oijkl", "i")
-        return self.element(tensor, tuple(sympy.Symbol(next(letters)) if n > 1 else _ZERO for n in tensor.shape))
+        return self.element(tensor, _free_index(tensor))
 
     def element(self, t: Tensor, index: Index) -> sympy.Expr:
         index = tuple(i if n > 1 else _ZERO for i, n in zip(index[len(index) - len(t.shape) :], t.shape, strict=True))
@@ -78,6 +95,8 @@ class _Writer:
         if t.op == "Gather" and is_constant(t.inputs[0]) and not t.attrs.get("axis"):
             rank = len(t.inputs[1].shape)
             return self.indexed(t.inputs[0], t.inputs[0], (self.element(t.inputs[1], index[:rank]), *index[rank:]))
+        if t.op == "Slice":
+            return self.element(t.inputs[0], tuple(r.start + r.step * i for r, i in zip(kept(t), index, strict=True)))
         return named(t.op, *map(self.output, variables(t)))
 
     def indexed(self, t: Tensor, shaped: Tensor, index: Index, name: str | None = None) -> sympy.Expr:

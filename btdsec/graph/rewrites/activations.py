@@ -15,6 +15,7 @@ from btdsec.graph.rewrites.engine import Usage
 # As a tree, a region that reuses its values can be exponentially larger than it is as a graph.
 _MAX_TREE = 4000
 _NAME_BONUS = 0.1
+_PIECEWISE_LINEAR = ("Abs", "Add", "Less", "LessOrEqual", "Max", "Min", "Mul", "Not", "Relu", "Sub", "Where")
 
 
 def name_activation(t: Tensor, usage: Usage) -> Tensor | None:
@@ -79,9 +80,9 @@ def _as_curve(source: Tensor, inside: list[Tensor]) -> tuple[Tensor, float] | No
 def _as_prelu(source: Tensor, inside: list[Tensor], vector: Tensor) -> tuple[Tensor, float] | None:
     """A leaky ReLU whose slope depends on the channel."""
     values, p = per_channel(vector.value, source.shape), sympy.Symbol("p")
-    if values is None or len(inside) < 2 or (expression := _expression(inside, {source: X, vector: p})).has(sympy.zoo):
+    if values is None or len(inside) < 2 or any(t.op not in _PIECEWISE_LINEAR for t in inside):
         return None
-    function, x = numeric(expression, (X, p)), GRID[::16, None]
+    function, x = numeric(_expression(inside, {source: X, vector: p}), (X, p)), GRID[::16, None]
     slopes = -function(np.array(-1.0), values.astype(float)) + np.zeros(len(values))
     if not np.allclose(function(x, values), np.where(x < 0, slopes * x, x), TOLERANCE, 0):
         return None

@@ -95,6 +95,8 @@ def _fit(values: np.ndarray, curve: np.ndarray) -> tuple[float, float] | None:
     offset = (values - gain * curve)[_NEAR].mean()
     if not abs(gain) > 1e-6:
         return None
+    if np.abs(gain * curve + offset - values)[_NEAR].max() > 100 * TOLERANCE * (abs(gain) + abs(offset)):
+        return None
     gain = 1.0 if abs(gain - 1) < TOLERANCE / 2 else rounded(gain)
     offset = 0.0 if abs(offset) < abs(gain) * TOLERANCE / 2 else rounded(offset)
     # Far out, x * g(x) magnifies the rounding of a g that should have reached zero.

@@ -22,6 +22,8 @@ from btdsec.graph.runtime import Session, evaluate
 _ALLOWED = ARITHMETIC | REDUCTIONS | MOVES | {"Slice", "Pad", "AveragePool", "Expand"}
 _LOUDNESS = (0.002, 1, 8)  # epsilon matters to the first
 _TOLERANCE = 1e-4
+# An LRN's window shows only on loud inputs, where onnxruntime's running sum over the channels loses digits.
+_LRN_LOUDNESS, _LRN_TOLERANCE = (20,), 2e-3
 
 
 def name_normalisation(t: Tensor, usage: Usage) -> Tensor | None:
@@ -41,7 +43,8 @@ def _identify(x: Tensor, inside: list[Tensor]) -> Tensor | None:
     if not ops & {"Div", "Pow", "Sqrt", "Log"} or not (sums or ops & {"Slice", "AveragePool"}):
         return None
     region = Session(Graph((x,), (root,)))
-    probes = _probes(x, _LOUDNESS if sums else (1, 100))
+    levels, tolerance = (_LOUDNESS, _TOLERANCE) if sums else (_LRN_LOUDNESS, _LRN_TOLERANCE)
+    probes = _probes(x, levels)
     expected = region([probes])[0].reshape(len(probes), -1)
     scale = np.abs(expected) + np.abs(expected).mean(axis=1, keepdims=True)
     found: Iterator[Tensor]
@@ -52,7 +55,7 @@ def _identify(x: Tensor, inside: list[Tensor]) -> Tensor | None:
         found = _response_norms(x, region)
     for candidate in found:
         actual = evaluate(Graph((x,), (candidate,)), [probes])[0].reshape(expected.shape)
-        if (np.abs(actual - expected) <= _TOLERANCE * scale + 1e-6).all():
+        if (np.abs(actual - expected) <= tolerance * scale + 1e-6).all():
             return reshape(candidate, root.shape)
     return None
 
