@@ -43,6 +43,7 @@ FLOWS: dict[Isa, Flow] = {
         re.compile(r"(b|bx|tb[bh]|udf)(\.w)? |(pop|ldm)(\.w)? .*pc|(ldr|mov|add)(\.w)? pc"),
     ),
 }
+EPILOGUE = re.compile(r"v?pop|ldm|ldp .*\[sp|leave|add\S* r?sp,")
 FLOAT_PRODUCT = re.compile(r"v?mul[ps]s|vfn?m(add|sub)\d|fn?m(ul|add|sub|l[as]) |v(n?mul|n?ml[as]|fn?m[as])\w*\.f32")
 EXTENSIONS: dict[Isa, dict[str, str]] = {
     "x86-64": {
@@ -65,6 +66,7 @@ class Function:
     entry: int
     instructions: dict[int, Instruction] = field(default_factory=dict)
     calls: dict[int, int] = field(default_factory=dict)  # a direct call's address: its target
+    tail_calls: list[int] = field(default_factory=list)  # their code is among `instructions` too
     loops: int = 0  # backward branches
 
 
@@ -104,7 +106,7 @@ def explore(image: Image, entry: int, limit: int = 1_000_000) -> Function:
     function, pending, flow = Function(entry), [entry], FLOWS[image.isa]
     thumb = image.isa == "arm" and bool(entry & 1)
     while pending:
-        start = pending.pop()
+        start, previous = pending.pop(), ""
         for instruction in () if start in function.instructions else decode(image, start):
             if instruction.address in function.instructions or len(function.instructions) >= limit:
                 break
@@ -115,6 +117,8 @@ def explore(image: Image, entry: int, limit: int = 1_000_000) -> Function:
             elif flow.branch.match(text) and (target := target_of(instruction)) is not None:
                 function.loops += target + thumb <= instruction.address
                 pending.append(target + thumb)
+                function.tail_calls += [target + thumb] if flow.end.match(text) and EPILOGUE.match(previous) else []
+            previous = text
             if flow.end.match(text):
                 break
     return function

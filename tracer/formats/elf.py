@@ -46,6 +46,7 @@ class Elf:
     image: Image
     symbols: dict[str, int] = field(default_factory=dict)
     functions: dict[str, int] = field(default_factory=dict)
+    exports: tuple[str, ...] = ()  # the functions that other files may call
     entry: int = 0
     constructors: tuple[int, ...] = ()
     cleared: tuple[range, ...] = ()  # the memory that starts as zeros
@@ -149,6 +150,9 @@ class Loader:
         defined = [symbol for symbol in self._symbols if symbol["st_shndx"] != "SHN_UNDEF" and symbol.name]
         symbols = {symbol.name: self.base + symbol["st_value"] for symbol in defined}
         functions = {s.name: symbols[s.name] for s in defined if s["st_info"]["type"] == "STT_FUNC"}
+        exports = tuple(
+            dict.fromkeys(s.name for s in defined if s.name in functions and s["st_info"]["bind"] != "STB_LOCAL")
+        )
         if self.dynamic is not None:
             for table in self.dynamic.get_relocation_tables().values():
                 for relocation in bounded(table.iter_relocations()):
@@ -159,7 +163,9 @@ class Loader:
                 self._store(address, self.imports.function(name.removeprefix("__")))
         image = self.imports.image(self.isa, self.segments, self.base, is_soft_float(self.file))
         entry = self.base + self.file["e_entry"]
-        return Elf(self.path, self._kind(), image, symbols, functions, entry, self._constructors(), self._cleared())
+        return Elf(
+            self.path, self._kind(), image, symbols, functions, exports, entry, self._constructors(), self._cleared()
+        )
 
     def _kind(self) -> str:
         if any(header["p_type"] == "PT_INTERP" for header in self.headers):

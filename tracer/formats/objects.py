@@ -99,7 +99,7 @@ class Linker:
         soft_float = any(is_soft_float(unit.file) for unit in self.units)
         code = next((segment.address for segment in self.segments if segment.executable), BASE)
         image = self.imports.image(self.isa, [*self.segments, self.got], code, soft_float)
-        return Elf(self.path, "object", image, self.symbols, self.functions)
+        return Elf(self.path, "object", image, self.symbols, self.functions, tuple(self.functions))
 
     def _resolve(self, unit: Unit, symbol: Any) -> int:
         if symbol.name == "_GLOBAL_OFFSET_TABLE_":

@@ -18,7 +18,7 @@ from btdsec.tracer.runners.guest import GUESTS
 from btdsec.tracer.runners.machine import Machine, UnconfinableError
 from btdsec.tracer.runners.native import Native
 from btdsec.tracer.runners.qemu import Qemu
-from btdsec.tracer.runners.space import Space, Span
+from btdsec.tracer.runners.space import Space, Span, stubs_of
 
 log = logging.getLogger(__name__)
 NATIVE, UNICORN, QEMU = "native, confined", "Unicorn", "qemu-user, confined"
@@ -26,8 +26,8 @@ LARGE = 8 << 20  # bytes of tensors from which qemu-user repays its start and it
 
 
 def qemu_for(image: Image) -> str | None:
-    """Firmware stays in Unicorn, since a Linux process cannot map low addresses."""
-    if sys.platform != "linux" or image.isa not in GUESTS or not image.base or any(a & 1 for a in image.imports):
+    """Firmware stays in Unicorn, since a Linux process cannot map low addresses, and so do Thumb stubs."""
+    if sys.platform != "linux" or image.isa not in GUESTS or not image.base or any(a & 1 for a in stubs_of(image)):
         return None
     command = GUESTS[image.isa].command
     found = shutil.which(command) or shutil.which(f"{command}-static")

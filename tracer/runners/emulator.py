@@ -100,7 +100,7 @@ class Emulator:
         self.cpu.hook_add(uc.UC_HOOK_MEM_INVALID, self._on_fault)
         self.cpu.hook_add(uc.UC_HOOK_INTR, self._on_trap)
         if self.image.isa == "x86-64":
-            self.cpu.hook_add(uc.UC_HOOK_INSN, self._on_trap, aux1=x86.UC_X86_INS_SYSCALL)
+            self.cpu.hook_add(uc.UC_HOOK_INSN, self._on_trap, None, 1, 0, x86.UC_X86_INS_SYSCALL)
             self.cpu.reg_write(x86.UC_X86_REG_FS_BASE, self.library.heap.allocate(PAGE))  # for the stack canary
             self.cpu.reg_write(x86.UC_X86_REG_CR4, self.cpu.reg_read(x86.UC_X86_REG_CR4) | SSE_ENABLED)
         if self.image.isa == "arm":

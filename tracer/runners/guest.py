@@ -12,7 +12,7 @@ from btdsec.tracer.program import Isa
 
 
 def assemble(listing: str) -> bytes:
-    return b"".join(int(line.split()[0], 16).to_bytes(4, "little") for line in listing.strip().splitlines())
+    return b"".join(int(line.split()[0], 16).to_bytes(4, "little") for line in listing.splitlines() if line.strip())
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,8 @@ from btdsec.tracer.program import Buffer, Call, Frame, Image, Program, Segment, 
 from btdsec.tracer.runners.machine import AccessError
 from btdsec.tracer.target import Target
 
+TRIVIAL = 4  # instructions, as in a function that only returns a constant
+
 
 @dataclass(frozen=True)
 class Signature:
@@ -105,14 +107,14 @@ def entry_named(elf: Elf, name: str | int) -> int:
 
 
 def _exported(elf: Elf) -> list[str]:
-    return [name for name in elf.functions if not name.startswith("_")]
+    return [name for name in elf.exports if not name.startswith("_")]
 
 
 def _only_entry(elf: Elf) -> int:
     """The one exported function that does some work and that no other one calls."""
     functions = {name: explore(elf.image, elf.functions[name], 10_000) for name in _exported(elf)[:200]}
     called = {callee for function in functions.values() for callee in function.calls.values()}
-    roots = [name for name, f in functions.items() if f.entry not in called and (f.loops or f.calls)]
+    roots = [name for name, f in functions.items() if f.entry not in called and len(f.instructions) > TRIVIAL]
     if len(roots) != 1:
         choice = f" It offers {printable(', '.join(roots[:10]), 300)}." if roots else ""
         raise UnsupportedError(

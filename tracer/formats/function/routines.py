@@ -99,11 +99,16 @@ def _agree(result: float, expected: float) -> bool:
     return math.isclose(result, expected, rel_tol=TOLERANCE) or (math.isnan(result) and math.isnan(expected))
 
 
+def _callees(image: Image, entry: int) -> list[int]:
+    function = explore(image, entry)
+    return [*function.calls.values(), *function.tail_calls]
+
+
 def with_routines(image: Image, entry: int) -> Image:
     """The image, with the library routines that `entry` reaches entered among its imports."""
     if has_vex(image, [entry]):
         return image
-    pending, seen, names = list(explore(image, entry).calls.values()), {entry}, {}
+    pending, seen, names = _callees(image, entry), {entry}, {}
     with closing(Emulator.of(image)) as emulator:
         trials = Trials(emulator)
         while pending:
@@ -113,5 +118,5 @@ def with_routines(image: Image, entry: int) -> Image:
             if name := trials.name(callee):
                 names[callee] = name
             else:
-                pending += explore(image, callee).calls.values()
+                pending += _callees(image, callee)
     return replace(image, imports=image.imports | names)

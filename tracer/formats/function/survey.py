@@ -31,7 +31,7 @@ class Use:
 
 def canaries(area: int, size: int) -> np.ndarray:
     """Small as floats, and far outside any table as indices. They differ, so that a copy of one is still a change."""
-    return np.random.default_rng(area).integers(0x2B00_0000, 0x2C00_0000, size // 4, np.uint32)
+    return np.random.default_rng(area).integers(0xAB00_0000, 0xAC00_0000, size // 4, np.uint32)
 
 
 def runs(mask: np.ndarray) -> list[range]:

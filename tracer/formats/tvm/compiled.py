@@ -37,7 +37,8 @@ class Tracer:
         }
         self.objects: dict[int, Any] = {}  # by handle
         self.labelled: dict[int, View] = {}  # the tensors handed out since the last call, by data pointer
-        self.packed_kernels = {address: name for name, address in runtime.kernels.items()}
+        self.packed_kernels = set(runtime.kernels.values())
+        self.count = 0  # of the values packed so far; a call that does not need this number may leave it out
         stepper.skips = self._stands_in
         imports: dict[str, tuple[Callable[..., None], int]] = {
             "TVMBackendAnyListSetPackedArg": (self._pack, 4),
@@ -85,6 +86,7 @@ class Tracer:
 
     def _pack(self, which: int, index: int, arguments: int, position: int) -> None:
         self._write(arguments + ANY.size * position, self.lists[which].get(index))
+        self.count = min(position + 1, MAX_ARGUMENTS)
 
     def _keep(self, which: int, index: int, arguments: int, position: int) -> None:
         self.lists[which][index] = self._read(arguments + ANY.size * position)
@@ -102,7 +104,8 @@ class Tracer:
         emulator, convention = self.emulator, self.emulator.convention
         words = [emulator.argument(i) for i in range(len(convention.arguments))]
         if target in self.packed_kernels:
-            self._call(self.packed_kernels[target], *words[1:4])
+            self.runtime.kernel(target, [resolved(self._read(words[1] + ANY.size * i)) for i in range(self.count)])
+            self.labelled.clear()
             return True
         if not any(word in self.labelled for word in words):
             return False

@@ -1,0 +1,134 @@
+"""What a target cannot do. Each attempt uses raw system calls, and is first shown to work outside confinement."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from loader_samples import LIBRARY, bare_program, compile_c
+
+from btdsec.tracer.errors import RunError
+from btdsec.tracer.runners import choice, start
+
+PRELUDE = r"""
+#include <fcntl.h>
+#include <netinet/in.h>
+#include <signal.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+static long call(long number, long a, long b, long c, long d) {
+#ifdef __x86_64__
+    register long r10 __asm__("r10") = d;
+    __asm__ volatile("syscall" : "+a"(number) : "D"(a), "S"(b), "d"(c), "r"(r10) : "rcx", "r11", "memory");
+    return number;
+#else
+    register long x8 __asm__("x8") = number, x0 __asm__("x0") = a, x1 __asm__("x1") = b;
+    register long x2 __asm__("x2") = c, x3 __asm__("x3") = d;
+    __asm__ volatile("svc 0" : "+r"(x0) : "r"(x8), "r"(x1), "r"(x2), "r"(x3) : "memory");
+    return x0;
+#endif
+}
+"""
+MAIN = "int main(void) { float x[4] = {0}, y[4]; model(x, y); return y[0] < 0; }"
+
+
+class Attempt:
+    """`body` leaves a system call's result in y[0]."""
+
+    def __init__(self, machine, folder):
+        self.machine, self.folder = machine, folder
+
+    def build(self, body):
+        self.source = f"{PRELUDE} void model(float *x, float *y) {{ {body} }}"
+        isa = "x86-64" if self.machine == choice.NATIVE else "aarch64"
+        self.path = compile_c(self.source, self.folder / "m.so", LIBRARY[isa])
+
+    def works_unconfined(self):
+        return (
+            subprocess.run([compile_c(self.source + MAIN, self.folder / "control", "gcc")], check=False).returncode == 0
+        )
+
+    def works_confined(self):
+        with start(bare_program(self.path)) as runner:
+            result = runner.run([np.zeros(4)])[0][0]
+            assert runner.name == self.machine
+            return result >= 0
+
+
+@pytest.fixture(params=[choice.NATIVE, choice.QEMU])
+def attempt(request, tmp_path, monkeypatch):
+    monkeypatch.setattr(choice, "LARGE", 0)
+    return Attempt(request.param, tmp_path)
+
+
+def test_it_cannot_write_a_file(attempt, tmp_path):
+    attempt.build(f'y[0] = call(SYS_openat, AT_FDCWD, (long)"{tmp_path}/escaped", O_CREAT | O_WRONLY, 0600);')
+    assert not attempt.works_confined()
+    assert not (tmp_path / "escaped").exists()
+    assert attempt.works_unconfined()
+
+
+def test_it_cannot_read_a_file_at_home(attempt, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (Path.home() / "notes").write_text("private")
+    attempt.build(f'y[0] = call(SYS_openat, AT_FDCWD, (long)"{Path.home()}/notes", O_RDONLY, 0);')
+    assert not attempt.works_confined()
+    assert attempt.works_unconfined()
+
+
+def test_it_cannot_connect(attempt):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.setblocking(False)
+        attempt.build(f"""
+            struct sockaddr_in to = {{AF_INET, htons({server.getsockname()[1]}), {{htonl(INADDR_LOOPBACK)}}}};
+            y[0] = call(SYS_connect, call(SYS_socket, AF_INET, SOCK_STREAM, 0, 0), (long)&to, sizeof to, 0);""")
+        assert not attempt.works_confined()
+        with pytest.raises(BlockingIOError):
+            server.accept()
+        assert attempt.works_unconfined()
+
+
+def test_it_cannot_start_a_process(attempt):
+    attempt.build("if (!(y[0] = call(SYS_clone, SIGCHLD, 0, 0, 0))) call(SYS_exit, 0, 0, 0, 0);")
+    assert not attempt.works_confined()
+    assert attempt.works_unconfined()
+
+
+def test_it_cannot_outlive_a_killed_run(attempt):
+    attempt.build("call(SYS_prctl, PR_SET_PDEATHSIG, 0, 0, 0); while (*(volatile float *)x);")
+    script = f"""if True:
+        import pathlib, numpy, loader_samples
+        from btdsec.tracer.runners import choice, start
+        choice.LARGE = 0
+        runner = start(loader_samples.bare_program(pathlib.Path({str(attempt.path)!r})))
+        runner.run([numpy.zeros(4)])
+        print(flush=True)
+        runner.run([numpy.ones(4)])"""
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, env=environment) as run:
+        run.stdout.readline()
+        children = psutil.Process(run.pid).children(recursive=True)
+        time.sleep(0.3)  # into the endless loop, where a closed pipe goes unnoticed
+        run.kill()
+    assert children
+
+    def alive():
+        return [child for child in psutil.wait_procs(children, 0.1)[1] if child.status() != psutil.STATUS_ZOMBIE]
+
+    survivors = alive() if all(alive() for _ in range(100)) else []
+    for survivor in survivors:
+        survivor.kill()
+    assert not survivors
+
+
+def test_the_emulator_stops_at_a_system_call(tmp_path):
+    attempt = Attempt(choice.UNICORN, tmp_path)
+    attempt.build(f'y[0] = call(SYS_openat, AT_FDCWD, (long)"{tmp_path}/escaped", O_CREAT | O_WRONLY, 0600);')
+    with pytest.raises(RunError, match="system call"):
+        attempt.works_confined()
+    assert not (tmp_path / "escaped").exists()
