@@ -18,7 +18,8 @@ def _weighted_terms(formula: Formula, seen: set[Formula]) -> int:
     if formula in seen:
         return 0
     seen.add(formula)
-    own = len(formula.origins) if len(formula.origins) > 1 and formula.origins.min() >= 0 and np.ptp(formula.weights) else 0
+    located = formula.weights[formula.origins >= 0]
+    own = len(located) if len(located) and np.ptp(located) else 0
     return max([own, *[_weighted_terms(arg, seen) for term, _ in formula.terms for arg in term.args]])
 
 

@@ -13,6 +13,7 @@ from btdsec.raising.field import Mismatch, require
 from btdsec.raising.layout import Layout
 from btdsec.raising.lifting import Lifter
 from btdsec.raising.scope import Region, Scope
+from btdsec.raising.spellings import Spellings
 from btdsec.raising.views import expanded
 from btdsec.tracer.summary.formula import Formula, Formulas
 from btdsec.tracer.summary.memory import Memory
@@ -33,9 +34,11 @@ class Output:
     def __init__(self, summary: Summary, address: int, regions: Sequence[Region], constants: Memory, during: range | None = None) -> None:
         self.constants = constants
         make = Formulas(bound for region in regions for bound in (region.address, region.end))
+        spellings = Spellings(make), Spellings(make)
 
         def query(expand: bool, addresses: np.ndarray, shallow: bool) -> list[Formula]:
-            return summary.formulas(addresses, constants, make, during=during, shallow=shallow, expand=expand)
+            formulas = summary.formulas(addresses, constants, make, during=during, shallow=shallow, expand=expand)
+            return [spellings[expand](formula) for formula in formulas]
 
         # Winograd's transforms and interpolations share partial sums, and show their pattern only multiplied out.
         self.readings = [Elements(partial(query, expand), address) for expand in (False, True)]

@@ -21,6 +21,7 @@ class Operand:
     def __init__(self, reduction: Reduction) -> None:
         self.reduction, base = reduction, reduction.field.base
         self.pattern = reduction.sample.index[: reduction.sample.counts[0]]
+        require(len(np.unique(self.pattern)) == len(self.pattern), "it counts an input twice")
         self._shifts = {}
         for axis in range(len(reduction.shape)):
             line = reduction.field.whole_line(axis)

@@ -15,6 +15,7 @@ import numpy as np
 from btdsec.tracer.summary.arithmetic import to_bits, to_float
 
 NO_ADDRESSES, NO_WEIGHTS = np.zeros(0, np.int64), np.zeros(0)
+_UNIT, _NOWHERE = np.ones(1), np.full(1, -1)
 CONSTANT_KIND = 0
 
 
@@ -24,6 +25,7 @@ class Term:
     args: tuple[Formula, ...]
     kind: int
     anchor: int
+    shares: bool
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -36,6 +38,7 @@ class Formula:
     kind: int
     anchor: int  # an address that it reads; this orders operands of the same kind
     bits: int | None = None  # of a constant, which may be an integer
+    shares: bool = False  # a shared sum occurs in it
 
     @property
     def term(self) -> Term | None:
@@ -54,6 +57,17 @@ class Formula:
         terms = [f"{weight:.3g}*{term.op}{term.args[:3]}" for term, weight in self.terms[:3]]
         more = len(self.addresses) + len(self.terms) - len(reads) - len(terms)
         return " + ".join([*reads, *terms, *[f"{more} more"] * (more > 0), f"{self.bias:.3g}"])
+
+
+def _ascending(addresses: np.ndarray, weights: np.ndarray, origins: np.ndarray) -> tuple[np.ndarray, ...]:
+    """x + x becomes 2x. Terms whose weights come from memory stay apart, so that those can be located."""
+    order = np.argsort(addresses, kind="stable")
+    addresses, weights, origins = addresses[order], weights[order], origins[order]
+    repeats = addresses[1:] == addresses[:-1]
+    if not repeats.any():
+        return addresses, weights, origins
+    starts = np.flatnonzero(np.append(True, ~repeats | (origins[1:] != origins[:-1])))
+    return addresses[starts], np.add.reduceat(weights, starts), origins[starts]
 
 
 class Formulas:
@@ -76,6 +90,9 @@ class Formulas:
     def number(self, value: float) -> Formula:
         return self.constant(int(to_bits(value)))
 
+    def read(self, address: int) -> Formula:
+        return self.sum(0.0, (), np.array([address]), _UNIT, _NOWHERE)
+
     def sum(
         self,
         bias: float,
@@ -96,8 +113,7 @@ class Formulas:
         ):
             return next(iter(merged)).args[0]
         if len(addresses) > 1:
-            order = np.argsort(addresses, kind="stable")
-            addresses, weights, origins = addresses[order], weights[order], origins[order]
+            addresses, weights, origins = _ascending(addresses, weights, origins)
         ordered = tuple(sorted(merged.items(), key=lambda item: (item[0].kind, item[0].anchor)))
         key = (bias, ordered, addresses.tobytes(), weights.tobytes())
         if key not in self._known:
@@ -107,14 +123,15 @@ class Formulas:
                 tensors = set((-1 - np.unique(regions)).tolist())
             kind = self._kind(frozenset(tensors.union([term.kind for term in merged])))
             anchor = int(addresses[0]) if len(addresses) else ordered[0][0].anchor
-            self._known[key] = Formula(bias, addresses, weights, origins, ordered, kind, anchor)
+            self._known[key] = Formula(bias, addresses, weights, origins, ordered, kind, anchor, None, any([term.shares for term in merged]))
         return self._known[key]
 
     def term(self, op: str, args: tuple[Formula, ...]) -> Term:
         if (op, args) not in self._known:
             kinds = [arg.kind for arg in args]
             kind = self._kind((op, frozenset(kinds) - {CONSTANT_KIND} if op in ("fmax", "fmin") else tuple(kinds)))
-            self._known[op, args] = Term(op, args, kind, next((arg.anchor for arg in args if arg.anchor), 0))
+            anchor = next((arg.anchor for arg in args if arg.anchor), 0)
+            self._known[op, args] = Term(op, args, kind, anchor, op == "shared" or any([arg.shares for arg in args]))
         return self._known[op, args]
 
     def of(self, op: str, *args: Formula) -> Formula:

@@ -47,9 +47,18 @@ def _cases(make: Formulas, formula: Formula) -> tuple[Formula, Formula, Formula]
     return (term.args[0], term.args[1], term.args[2]) if term else None
 
 
-def _assuming(make: Formulas, formula: Formula, condition: Formula, arm: int) -> Formula:
+def _assuming(make: Formulas, formula: Formula, condition: Formula, arm: int, depth: int = 4) -> Formula:
+    """The formula where the condition is true (arm 1) or false (arm 2)."""
     cases = _cases(make, formula)
-    return cases[arm] if cases and cases[0] is condition else formula
+    if cases and cases[0] is condition:
+        return cases[arm]
+    if cases and depth and formula is not cases[0]:  # jump threading nests a branch in those of other elements
+        arms = [_assuming(make, case, condition, arm, depth - 1) for case in cases[1:]]
+        return formula if tuple(arms) == cases[1:] else _select(make, cases[0], *arms)
+    extreme, test = formula.matches("fmax", "fmin"), condition.matches("flt")
+    if extreme and test and set(extreme.args) == set(test.args):
+        return test.args[(extreme.op == "fmax") == (arm == 1)]
+    return formula
 
 
 def _select(make: Formulas, condition: Formula, a: Formula, b: Formula) -> Formula:

@@ -9,8 +9,6 @@ from btdsec.tracer.summary.formula import Formula, Formulas
 from btdsec.tracer.summary.identities import simplified
 from btdsec.tracer.summary.sums import Sums
 
-_UNIT, _NOWHERE = np.ones(1), np.full(1, -1)
-
 
 class Reader:
     def __init__(self, dag: Dag, sums: Sums, make: Formulas) -> None:
@@ -27,7 +25,7 @@ class Reader:
         if code == CONSTANT:
             return make.constant(int(dag.payload[row]))
         if code == READ:
-            return make.sum(0.0, (), dag.payload[row : row + 1].copy(), _UNIT, _NOWHERE)
+            return make.read(int(dag.payload[row]))
         if code == UNKNOWN:
             return make.of("unknown")
         operands, todo = [], dag.args[::-1, row].tolist()

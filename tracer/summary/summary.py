@@ -18,6 +18,7 @@ from btdsec.tracer.summary.interpreter import Interpreter
 from btdsec.tracer.summary.memory import Memory
 from btdsec.tracer.summary.reading import Reader
 from btdsec.tracer.summary.schedule import Schedule
+from btdsec.tracer.summary.sharing import unshared
 from btdsec.tracer.summary.shortcuts import Shortcuts
 from btdsec.tracer.summary.sums import collapse
 from btdsec.tracer.summary.unfolding import Unfolding
@@ -72,7 +73,7 @@ class Summary:
             unfolding = Unfolding(self.writers, self._shortcuts, constants, since=during.start, shallow=shallow)
             dag = unfolding.run(addresses, during.stop)
             reader = Reader(dag, collapse(dag, expand=expand), make)
-            return [reader.formula(root) for root in dag.roots.tolist()]
+            return [unshared(reader.formula(root), make) for root in dag.roots.tolist()]
 
     @cached_property
     def readers(self) -> list[Family]:

@@ -126,7 +126,7 @@ class Unfolding:
         condition, a, b = node.args
         condition = self._schedule.resolve(condition)
         if DATA in free(condition):
-            return self._operation("select", (condition, a, b), rows)
+            return self._operation("select", (self._plain.demanded(condition), a, b), rows)
         first = np.not_equal(evaluate(condition, rows.env), 0)
         if first.all() or not first.any():
             return self._value(a if first.all() else b, rows)

@@ -209,7 +209,7 @@ def integer(value: Value) -> Value:
 
 
 def _deposit(word: Value, value: Value, shift: int, bits: int) -> Value:
-    return add(apply("and", word, wrap(~(((1 << bits) - 1) << shift))), zext(value, bits), 1 << shift)
+    return apply("or", apply("and", word, wrap(~(((1 << bits) - 1) << shift))), apply("shl", zext(value, bits), shift))
 
 
 # A raw node that is not listed, or whose entry gives None, is its own reading: an atom that depends on data.

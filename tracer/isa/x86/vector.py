@@ -107,7 +107,7 @@ def _sign_bits(bits: int) -> Handler:
     def execute(m: Machine, i: Instruction) -> None:
         total: Value = 0
         for k, lane in enumerate(split(i.operands[1].words(m), bits)):
-            total = add(total, conditions.is_negative(lane, bits), 1 << k)
+            total = apply("or", total, apply("shl", conditions.is_negative(lane, bits), k))
         i.operands[0].write(m, total)
 
     return execute
