@@ -36,7 +36,9 @@ LAYERS = """
 #include <string.h>
 #define APART __attribute__((noinline))
 static APART void first(const float *w, const float *x, float *h) {
-    for (int o = 0; o < 6; o++) { float s = 0; for (int i = 0; i < 21; i++) s += w[21 * o + i] * x[i]; h[o] = tanhf(s); }
+    for (int o = 0; o < 6; o++) {
+        float s = 0; for (int i = 0; i < 21; i++) s += w[21 * o + i] * x[i]; h[o] = tanhf(s);
+    }
 }
 static APART void second(const float *w, const float *h, float *y) {
     for (int o = 0; o < 3; o++) { float s = 0; for (int i = 0; i < 6; i++) s += w[6 * o + i] * h[i]; y[o] = s; }

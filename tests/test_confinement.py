@@ -99,6 +99,13 @@ def test_it_cannot_start_a_process(attempt):
     assert attempt.works_unconfined()
 
 
+def test_it_cannot_become_another_program(attempt):
+    loader = '"/lib64/ld-linux-x86-64.so.2"'  # the one program that a child may have to read
+    attempt.build(f'char *a[] = {{{loader}, "--version", 0}}; y[0] = call(SYS_execve, (long)a[0], (long)a, 0, 0);')
+    assert not attempt.works_confined()
+    assert attempt.works_unconfined()
+
+
 def test_it_cannot_outlive_a_killed_run(attempt):
     attempt.build("call(SYS_prctl, PR_SET_PDEATHSIG, 0, 0, 0); while (*(volatile float *)x);")
     script = f"""if True:

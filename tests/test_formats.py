@@ -141,7 +141,8 @@ def test_plain_function_has_exact_sizes(tmp_path, isa):
 @pytest.mark.parametrize("isa", ["x86-64", "aarch64"])
 def test_plain_function_with_outputs_first_and_a_copied_input(tmp_path, isa):
     source = f"""{LAYERS} static const {TABLE}
-    void f(float *y, float *h, const float *x) {{ float c[21]; memcpy(c, x, 84); first(w, c, h); second(w + 126, h, y); }}"""
+    void f(float *y, float *h, const float *x) {{
+        float c[21]; memcpy(c, x, 84); first(w, c, h); second(w + 126, h, y); }}"""
     assert_close(output_of(compile_c(source, tmp_path / "f", f"{LIBRARY[isa]} -fno-builtin")), [*Y, *np.tanh(W1 @ X)])
 
 
@@ -201,7 +202,7 @@ def firmware(path, source, body):
         (f"{BUNDLE} {TABLE} float ports[48], scratch[16];", "net(w, ports, scratch);"),
         (f"{MODEL} float sample[21] = {{1, 2, 3}}, y[3];", "model(sample, y);"),
         (
-            f"{LAYERS} {TABLE} float x[21], h[6], y[3]; APART void f(void) {{ first(w, x, h); second(w + 126, h, y); }}",
+            f"{LAYERS} {TABLE} float x[21], h[6], y[3];APART void f(void) {{ first(w, x, h); second(w + 126, h, y); }}",
             "f();",
         ),
     ],
@@ -226,7 +227,8 @@ def test_firmware_with_two_networks_asks_which(tmp_path):
 
 QUANTISED = """signed char q[200] = {1, 2, 3}, x[20], y[10];
 __attribute__((noinline)) void f(const signed char *x, signed char *y) {
-    for (int o = 0; o < 10; o++) { int s = 0; for (int i = 0; i < 20; i++) s += q[20 * o + i] * x[i]; y[o] = s >> 7; } }"""
+    for (int o = 0; o < 10; o++) {
+        int s = 0; for (int i = 0; i < 20; i++) s += q[20 * o + i] * x[i]; y[o] = s >> 7; } }"""
 
 
 def test_quantised_code_is_refused_by_name(tmp_path):

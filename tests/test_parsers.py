@@ -127,3 +127,10 @@ def test_graphs_with_one_value_replaced(data, value):
 def test_a_deeply_nested_graph_is_refused():
     with pytest.raises(BtdsecError, match="not a TVM graph"):
         read_graph(raw(b"[" * 100_000), "file")
+
+
+def test_build_attributes_of_length_zero_end(samples):
+    data = bytearray(samples["archive"])
+    at = data.index(b"aeabi\0\1") + 7
+    data[at : at + 4] = bytes(4)
+    assert load_objects(samples["folder"], raw(bytes(data))).exports == ("model",)

@@ -13,7 +13,7 @@ import capstone
 from btdsec.tracer.memory import bytes_from, is_code
 from btdsec.tracer.program import Image, Isa
 
-WINDOW = 512  # bytes decoded at a time
+WINDOW = 128  # bytes decoded at a time
 MICROCONTROLLER = capstone.CS_MODE_THUMB | capstone.CS_MODE_MCLASS
 CONDITION = "(?:eq|ne|cs|hs|cc|lo|mi|pl|vs|vc|hi|ls|ge|lt|gt|le)"
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from btdsec.tracer.instructions import FLOAT_PRODUCT, Instruction, extensions, sweep
 from btdsec.tracer.program import Call, Program, View
 
-SAMPLE = 60_000  # instructions, spread over the kernels
+SAMPLE, SAMPLED_KERNELS = 32_000, 16  # instructions in all, and the most kernels that they come from
 TOOLS = re.compile(rb"(GCC: \([ -~]{1,80}\) [\d.]+|clang version [\d.]+|LLVM version [\d.]+)")
 VECTOR = re.compile(r"\w+ps |.* v\d+\.[24]s|.*\bq\d")
 # format: (compiler family, what shows it)
@@ -31,7 +31,8 @@ class Finding:
 
 def describe(program: Program) -> list[Finding]:
     entries = list(dict.fromkeys(call.frame.entry for call in program.calls))
-    share = max(SAMPLE // len(entries), 1)
+    entries = entries[:: -(-len(entries) // SAMPLED_KERNELS)]
+    share = SAMPLE // len(entries)
     code = [row for entry in entries for row in sweep(program.image, [entry], share)]
     return [_isa(program, code), _compiler(program), _fusion(program), _schedule(program, code)]
 

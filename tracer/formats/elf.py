@@ -94,9 +94,13 @@ def is_soft_float(file: Any) -> bool:
     """A linker states the convention in the header's flags. An object has only its build attributes."""
     if file["e_machine"] != "EM_ARM" or file["e_flags"] & (HARD_FLOAT | SOFT_FLOAT):
         return file["e_machine"] == "EM_ARM" and not file["e_flags"] & HARD_FLOAT
-    vendors = bounded(v for table in file.iter_sections("SHT_ARM_ATTRIBUTES") for v in table.iter_subsections("aeabi"))
-    groups = bounded(group for vendor in vendors for group in vendor.iter_subsubsections())
-    return not any(row.value == 1 for group in groups for row in group.iter_attributes("TAG_ABI_VFP_ARGS"))
+    # Only the first of each: pyelftools reads an entry of length zero again and again.
+    for table in islice(file.iter_sections("SHT_ARM_ATTRIBUTES"), 1):
+        for vendor in islice(table.iter_subsections(), 1):
+            for group in islice(vendor.iter_subsubsections(), 1):
+                rows = islice(group.iter_attributes(), 100)
+                return not any((row.tag, row.value) == ("TAG_ABI_VFP_ARGS", 1) for row in rows)
+    return True
 
 
 def bounded(items: Iterator[Any]) -> list[Any]:

@@ -14,7 +14,7 @@ import signal
 import struct
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 from typing import Any
 
@@ -28,18 +28,21 @@ COMPUTING = {
     "rt_sigreturn": 15, "sched_yield": 24, "mremap": 25, "exit": 60, "futex": 202, "restart_syscall": 219,
     "clock_gettime": 228, "exit_group": 231,
 }  # fmt: skip
-# What the dynamic loader and qemu-user need besides. Landlock decides which files they may open.
+# What the dynamic loader and qemu-user need besides.
 EMULATING = {
     "close": 3, "fstat": 5, "lseek": 8, "rt_sigaction": 13, "pread64": 17, "writev": 20, "nanosleep": 35,
-    "getpid": 39, "execve": 59, "uname": 63, "getrlimit": 97, "sysinfo": 99, "getuid": 102, "getgid": 104,
+    "getpid": 39, "uname": 63, "getrlimit": 97, "sysinfo": 99, "getuid": 102, "getgid": 104,
     "geteuid": 107, "getegid": 108, "sigaltstack": 131, "arch_prctl": 158, "gettid": 186, "set_tid_address": 218,
-    "clock_nanosleep": 230, "openat": 257, "newfstatat": 262, "set_robust_list": 273, "getrandom": 318,
+    "clock_nanosleep": 230, "newfstatat": 262, "set_robust_list": 273, "getrandom": 318,
 }  # fmt: skip
-SYS_CLONE, SYS_SECCOMP, SYS_CLONE3, CLONE_THREAD = 56, 317, 435, 0x10000
+SYS_CLONE, SYS_EXECVE, SYS_OPENAT, SYS_SECCOMP, SYS_CLONE3, CLONE_THREAD = 56, 59, 257, 317, 435, 0x10000
 SYS_LANDLOCK_CREATE, SYS_LANDLOCK_ADD, SYS_LANDLOCK_RESTRICT = 444, 445, 446
 PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_SET_NO_NEW_PRIVS = 1, 4, 38
 MAP_SHARED, MAP_FIXED_NOREPLACE = 1, 0x100000
 M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
+LOAD, EQUALS, HAS_BITS, GIVE = 0x20, 0x15, 0x45, 0x06  # classic BPF
+ALLOW, REFUSE, KILL = 0x7FFF_0000, 0x0005_0000, 0x8000_0000
+Row = tuple[int, int, int, int]  # an operation, the rows to skip if true and if false, an operand
 
 libc = ctypes.CDLL(None, use_errno=True)
 errno_location = ctypes.CFUNCTYPE(ctypes.POINTER(ctypes.c_int))(("__errno_location", libc))
@@ -76,20 +79,21 @@ def limit_resources(parent: int, memory: int) -> None:
         resource.setrlimit(which, (amount if ceiling == resource.RLIM_INFINITY else min(amount, ceiling),) * 2)
 
 
-def allow_only(calls: dict[str, int], *, threads: bool = False) -> None:
+def allow_only(calls: dict[str, int], special: Sequence[Row] = ()) -> None:
     """A seccomp filter on every thread. Any other system call fails with EPERM."""
-    load, equals, has_bits, give = 0x20, 0x15, 0x45, 0x06
-    allow, refuse, kill = 0x7FFF_0000, 0x0005_0000, 0x8000_0000
-    rows = [(load, 0, 0, 4), (equals, 1, 0, 0xC000_003E), (give, 0, 0, kill), (load, 0, 0, 0)]  # x86-64 calls only
+    rows = [(LOAD, 0, 0, 4), (EQUALS, 1, 0, 0xC000_003E), (GIVE, 0, 0, KILL), (LOAD, 0, 0, 0)]  # x86-64 calls only
     for number in calls.values():
-        rows += [(equals, 0, 1, number), (give, 0, 0, allow)]
-    if threads:  # A filter cannot see clone3's flags, so the C library is sent back to clone.
-        rows += [(equals, 0, 1, SYS_CLONE3), (give, 0, 0, refuse | errno.ENOSYS)]
-        rows += [(equals, 0, 3, SYS_CLONE), (load, 0, 0, 16), (has_bits, 0, 1, CLONE_THREAD), (give, 0, 0, allow)]
-    rows.append((give, 0, 0, refuse | errno.EPERM))
+        rows += [(EQUALS, 0, 1, number), (GIVE, 0, 0, ALLOW)]
+    rows += [*special, (GIVE, 0, 0, REFUSE | errno.EPERM)]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *row) for row in rows))
     if system_call(SYS_SECCOMP, 1, 1, struct.pack("HP", len(rows), ctypes.addressof(code))):
         checked(-1)  # a thread could not be included
+
+
+def allow_if(number: int, argument: int, test: Row) -> list[Row]:
+    """`test` sees the low half of an argument, and skips one row to refuse."""
+    verdicts = [(GIVE, 0, 0, ALLOW), (GIVE, 0, 0, REFUSE | errno.EPERM)]
+    return [(EQUALS, 0, 4, number), (LOAD, 0, 0, 16 + 8 * argument), test, *verdicts]
 
 
 def read_only(paths: list[str]) -> None:
@@ -179,9 +183,19 @@ def run_natively(plan: dict[str, Any]) -> None:
 def run_qemu(plan: dict[str, Any]) -> None:
     limit_resources(plan["parent"], plan["memory"])
     read_only(plan["readable"])
-    allow_only(COMPUTING | EMULATING, threads=True)
+    # A thread that ran another program would no longer die with the parent. So execve needs a ticket, in an
+    # argument that it does not use, and the ticket is lost with this program.
+    ticket = int.from_bytes(os.urandom(4)) | 1
+    special = allow_if(SYS_EXECVE, 3, (EQUALS, 0, 1, ticket))
+    # Landlock's first version does not cover truncation.
+    special += allow_if(SYS_OPENAT, 2, (HAS_BITS, 1, 0, os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC))
+    special += allow_if(SYS_CLONE, 0, (HAS_BITS, 0, 1, CLONE_THREAD))
+    # A filter cannot see clone3's flags, so the C library is sent back to clone.
+    special += [(EQUALS, 0, 1, SYS_CLONE3), (GIVE, 0, 0, REFUSE | errno.ENOSYS)]
+    allow_only(COMPUTING | EMULATING, special)
     reply(DONE)
-    os.execve(plan["command"][0], plan["command"], {})
+    command = (ctypes.c_char_p * (len(plan["command"]) + 1))(*map(os.fsencode, plan["command"]))
+    system_call(SYS_EXECVE, command[0], command, (ctypes.c_char_p * 1)(), ticket)
 
 
 if __name__ == "__main__":

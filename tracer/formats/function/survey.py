@@ -139,13 +139,16 @@ class Survey:
         """A processor has no hooks, but it faults at the area's end: slide the pointer up to it."""
         read = {}
         for i, spans in unwritten.items():
-            last = range(spans[-1].start, self._extent(i)) if spans and self.sizes[i] else range(0)
+            last = range(spans[-1].start, self._extent(i, spans[-1].start)) if spans and self.sizes[i] else range(0)
             inner = spans[:-1] if len(spans) <= 8 else []  # more holes than that mark scratch memory
             read[i] = [span for span in (*(self._trimmed(i, span, written) for span in inner), last) if span]
         return read
 
-    def _extent(self, index: int) -> int:
-        end, low, high = self.areas[index] + self.size, max(self.sizes[index] - PAGE, 0), self.sizes[index]
+    def _extent(self, index: int, least: int) -> int:
+        end, high = self.areas[index] + self.size, self.sizes[index]
+        low = max(high - PAGE, least)
+        if self._survives({index: end - low}):  # the rest is not read, or the host's pages are huge
+            low, high = least, low
         for unit in (ALIGNMENT, 4):  # aligned steps first, in case the code needs an aligned pointer
             while high - low > unit:
                 middle = align((low + high) // 2, unit)

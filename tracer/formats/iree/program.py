@@ -84,7 +84,8 @@ class Builder:
 
     def _address(self, place: Place) -> int:
         storage = place.storage
-        assert isinstance(storage, Storage)
+        if not isinstance(storage, Storage):
+            raise ValueError("a tensor has no buffer")
         if storage not in self.homes:
             limits.TENSOR_MEMORY.check(sum(other.size for other in self.homes) + storage.size)
             self.homes[storage] = self.space.allocate(storage.size)
