@@ -27,6 +27,16 @@ TRIAL_IMAGES = 64
 
 
 def arrangement(input_shape: tuple[int, ...], settings: DataSettings, notes: Notes) -> Encoding:
+    encoding = image_layout(input_shape, settings)
+    reason = f"the input has shape {list(input_shape)}"
+    if len(input_shape) != 4:
+        notes.assume("image shape", list(encoding.image_shape), f"{reason}; target.input_shape sets it")
+    if settings.layout is None:
+        notes.assume("data.layout", encoding.layout, reason)
+    return encoding
+
+
+def image_layout(input_shape: tuple[int, ...], settings: DataSettings) -> Encoding:
     """Which axes of the binary's input are the channels, the rows and the columns."""
     sides = input_shape[1:]
     if len(sides) == 3:
@@ -36,13 +46,10 @@ def arrangement(input_shape: tuple[int, ...], settings: DataSettings, notes: Not
             raise InputError(f"data.layout={layout} gives {shape[0]} channels for {list(input_shape)}. Leave it out.")
     elif len(sides) in (1, 2):
         layout, shape = settings.layout or "nchw", _unflattened(sides)
-        notes.assume("image shape", list(shape), f"the input is {list(input_shape)}; target.input_shape sets it")
     else:
         raise InputError(
             f"This is not an image classifier: its input has shape {list(input_shape)}. Only decompile it."
         )
-    if settings.layout is None:
-        notes.assume("data.layout", layout, f"the input has shape {list(input_shape)}")
     for key in ("mean", "std"):
         if len(settings.per_channel(key) or (0,)) not in (1, shape[0]):
             raise InputError(f"data.{key} does not fit the network's {shape[0]} channel(s). Give one value for each.")

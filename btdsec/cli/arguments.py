@@ -115,7 +115,7 @@ def _override(word: str, multirun: bool) -> str:
         raise InputError(f"{word!r} is neither a task nor key=value. {advice}")
     prefix, key, value = match.groups()
     if key in GROUPS:
-        return f"{key}={value}"
+        return f"~{key}" if value == "null" else f"{key}={value}"
     if key.startswith("hydra") or "/" in key or "@" in key:
         return word
     if key in PATHS or (key == "data.class_names" and not value.startswith("[")):

@@ -19,6 +19,7 @@ import btdsec
 from btdsec.attacks import replay as replaying
 from btdsec.attacks.assessment import Assessment, Result, parse_attack
 from btdsec.attacks.data.dataset import data_path
+from btdsec.attacks.data.preprocessing import image_layout
 from btdsec.attacks.examples import Examples
 from btdsec.attacks.report.files import write_files
 from btdsec.attacks.victim import classes_of, count_classes
@@ -44,7 +45,7 @@ def planned(settings: Settings) -> None:
 def attack(settings: Settings, folder: Path, shared: Path | None = None) -> str:
     planned(settings)
     given, settings = settings, with_demo(settings)
-    classes = _count_classes(settings)
+    classes = _first_look(settings)
     options = {key: getattr(settings, key) for key in ("seed", "device", "judge", "surrogate")}
     assessment = Assessment(settings.attack, settings.data, classes, **options)
     if given.demo == "resnet18" and given.data.path is None and assessment.listing:
@@ -74,10 +75,14 @@ def replay(settings: Settings, folder: Path) -> str:
             return _write(stage, {"target": binary.target}, result, settings)
 
 
-def _count_classes(settings: Settings) -> int:
+def _first_look(settings: Settings) -> int:
+    """The number of classes. Raises if the binary is no image classifier, or the settings do not fit it."""
     path = target_path(settings)
     with recover(settings).binary if path.is_dir() else btdsec.open_binary(path, **settings.target.hints) as binary:
-        return count_classes(binary, binary.input_shape, binary.input_dtype)
+        classes = count_classes(binary, binary.input_shape, binary.input_dtype)
+        if len(binary.input_shape) > 2:  # a flat input gets its shape from decompiling
+            image_layout(binary.input_shape, settings.data)
+        return classes
 
 
 @contextmanager
