@@ -26,6 +26,7 @@ _HINTS = ("nop", "pld", "pldw", "pli", "dmb", "dsb", "isb")
 _TRAPS = ("udf", "bkpt", "trap")
 _NAMES = {*scalar.HANDLERS, *vector.NAMES, *_SHIFTS, *_SYNONYMS, *_HINTS, *_TRAPS}
 _TWO_SOURCES = {name + s for name in (*core.ARITHMETIC, *core.LOGIC, "mul") for s in ("", "s")} | set(_SHIFTS)
+_ROTATING = _TWO_SOURCES | {"mov", "movs", "mvn", "mvns", "cmp", "cmn", "tst", "teq"}  # they take "#byte, #rotation"
 _IT = re.compile("it[te]*")
 _LEAVES = re.compile(r"(b|bl|bx|blx|tb[bh])(\.w)? |(pop|ldm)(\.w)? .*pc|(ldr|mov|add)(\.w)? pc")
 _RETURNS = re.compile(r"bx lr|mov pc, lr|ldr pc, \[sp\], .*|(pop|ldm\w*) .*pc\}")
@@ -41,9 +42,9 @@ def _general(name: str, text: str, pc: int) -> tuple[str, tuple[Any, ...]]:
         operands = (operands[0], Immediate(pc & -4), operands[2])
     elif name in _TWO_SOURCES and len(operands) == 2:
         operands = (operands[0], *operands)
-    elif name in _TWO_SOURCES and len(operands) == 4:  # an immediate and its rotation
-        rotated: Any = SHIFTS["ror"](operands[2].number, operands[3].number, 32)
-        operands = (*operands[:2], Immediate(rotated))
+    elif name in _ROTATING and text.count("#") == 2:
+        rotated: Any = SHIFTS["ror"](operands[-2].number, operands[-1].number, 32)
+        operands = (*operands[:-2], Immediate(rotated))
     if name in _SHIFTS:
         name, operands = _SHIFTS[name], (operands[0], Shifted(operands[1], name[:3], operands[2]))
     if text.startswith("pc,") and not name.startswith(("st", "cm", "tst", "teq")):
@@ -92,7 +93,7 @@ def _unconditional(address: int, size: int, name: str, suffix: str, text: str) -
 def _instruction(address: int, size: int, mnemonic: str, text: str, *, taken: bool) -> Instruction:
     name, _, suffix = mnemonic.partition(".")
     condition = None
-    if name not in _NAMES and name[-2:] in CONDITIONS:
+    if name not in _NAMES and name[:-2] in _NAMES and name[-2:] in CONDITIONS:
         name, condition = name[:-2], CONDITIONS[name[-2:]]
     try:
         i = _unconditional(address, size, name, suffix, text)

@@ -49,7 +49,26 @@ def _copy_flags(m: Machine, i: Instruction) -> None:
 
 
 _FLOAT_NAMES = {
-    **{name: f"f{name}" for name in ["add", "sub", "mul", "div", "nmul", "neg", "abs", "abd", "sqrt", "max", "min", "maxnm", "minnm", "mla", "mls"]},
+    **{
+        name: f"f{name}"
+        for name in [
+            "add",
+            "sub",
+            "mul",
+            "div",
+            "nmul",
+            "neg",
+            "abs",
+            "abd",
+            "sqrt",
+            "max",
+            "min",
+            "maxnm",
+            "minnm",
+            "mla",
+            "mls",
+        ]
+    },
     **{name: f"f{name}" for name in ("recpe", "recps", "rsqrte", "rsqrts", "acge", "acgt")},
     **{f"p{name}": f"f{name}p" for name in ("add", "max", "min")},
     **{f"c{name}": f"fcm{name}" for name in ("eq", "ge", "gt", "le", "lt")},
@@ -81,7 +100,26 @@ _INTEGER_NAMES = {
         f"{name}.{sign}": sign + other
         for sign in "su"
         for name, other in {
-            **{name: name for name in ["max", "min", "abd", "hadd", "shr", "sra", "shl", "addl", "addw", "subl", "subw", "mull", "mlal", "mlsl", "shll"]},
+            **{
+                name: name
+                for name in [
+                    "max",
+                    "min",
+                    "abd",
+                    "hadd",
+                    "shr",
+                    "sra",
+                    "shl",
+                    "addl",
+                    "addw",
+                    "subl",
+                    "subw",
+                    "mull",
+                    "mlal",
+                    "mlsl",
+                    "shll",
+                ]
+            },
             **{"movl": "shll", "pmax": "maxp", "pmin": "minp", "paddl": "addlp", "padal": "adalp"},
         }.items()
     },

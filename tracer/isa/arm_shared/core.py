@@ -100,7 +100,7 @@ def reversed_fields(value: Value, bits: int, width: int) -> Value:
 
 
 def _divide(op: str, extend: Callable[[Value, int], Value]) -> Handler:
-    return computes(lambda bits, a, b: apply(op, extend(a, bits), extend(b, bits)))
+    return computes(lambda bits, a, b: apply("select", zext(b, bits), apply(op, extend(a, bits), extend(b, bits)), 0))
 
 
 def _extract(extend: Callable[[Value, int], Value]) -> Handler:

@@ -1,4 +1,4 @@
-"""x86-64 with SSE, AVX2 and FMA, under the System V ABI."""
+"""x86-64 with SSE, AVX2, FMA and AVX-512, under the System V ABI."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import capstone
 
 from btdsec.tracer.isa.base import Flow, Instruction, InstructionSet
-from btdsec.tracer.isa.x86 import scalar, shuffles, vector
+from btdsec.tracer.isa.x86 import avx512, masks, scalar, shuffles, vector
 from btdsec.tracer.isa.x86.operands import Immediate, Register, parse
 from btdsec.tracer.program import Image
 from btdsec.tracer.summary.machine import Machine
@@ -16,6 +16,7 @@ from btdsec.tracer.summary.values import Value
 ARGUMENTS = ("rdi", "rsi", "rdx", "rcx", "r8", "r9")
 _PACKED = shuffles.HANDLERS | vector.HANDLERS
 HANDLERS = scalar.HANDLERS | _PACKED | {f"v{name}": handler for name, handler in _PACKED.items()}
+HANDLERS |= avx512.HANDLERS | masks.HANDLERS
 _HINTS = ("bnd ", "notrack ", "repz ")
 _TRAPS = ("ud2", "int3", "hlt")
 WINDOW = 1024  # bytes decoded at once
@@ -32,8 +33,11 @@ def _instruction(address: int, size: int, mnemonic: str, text: str) -> Instructi
     if mnemonic in _TRAPS:
         return Instruction(address, following, mnemonic, (), _trap, Flow.RETURN)
     try:
-        operands = tuple([parse(part, following if "rip" in part else 0) for part in text.split(", ") if part])
+        plain, *masking = masks.undecorated(text)
+        operands = tuple([parse(part, following if "rip" in part else 0) for part in plain.split(", ") if part])
         instruction = Instruction(address, following, mnemonic, operands, HANDLERS[mnemonic])
+        if mnemonic[0] == "v":
+            masks.apply_to(instruction, *masking)
     except (KeyError, ValueError):
         return Instruction.unknown(address, f"{mnemonic} {text}")
     if mnemonic == "ret":

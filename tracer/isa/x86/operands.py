@@ -6,12 +6,13 @@ import re
 from dataclasses import dataclass
 from functools import lru_cache
 
+from btdsec.tracer.isa.conditions import is_negative
 from btdsec.tracer.isa.lanes import Words
 from btdsec.tracer.summary.machine import Machine
-from btdsec.tracer.summary.values import Value, add
+from btdsec.tracer.summary.values import Value, add, apply
 from btdsec.tracer.summary.words import deposit, field, join
 
-SIZES = {"byte": 1, "word": 2, "dword": 4, "qword": 8, "xmmword": 16, "ymmword": 32}
+SIZES = {"byte": 1, "word": 2, "dword": 4, "qword": 8, "xmmword": 16, "ymmword": 32, "zmmword": 64}
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Register:
 
 @dataclass(frozen=True)
 class Vector:
-    lanes: tuple[str, ...]  # all eight, whatever the width
+    lanes: tuple[str, ...]  # all sixteen, whatever the width
     bits: int
 
     def words(self, m: Machine, count: int | None = None) -> Words:
@@ -48,7 +49,7 @@ class Vector:
         return [state[lane] for lane in self.lanes[: count or self.bits // 32]]
 
     def put(self, m: Machine, words: Words, *, vex: bool) -> None:
-        m.state.update(zip(self.lanes, [*words, *[0] * 8] if vex else words, strict=False))
+        m.state.update(zip(self.lanes, [*words, *[0] * 16] if vex else words, strict=False))
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Address:
     displacement: int
     registers: tuple[tuple[Register | Vector, int], ...]
     thread_local: bool = False  # the stack canary, which reads the same each time
+    copies: int = 1  # AVX-512 can repeat one lane from memory across a vector
 
     def at(self, m: Machine) -> Value:
         total: Value = self.displacement
@@ -72,10 +74,38 @@ class Address:
         m.store(self.at(m), self.bits // 8, value)
 
     def words(self, m: Machine, count: int | None = None) -> Words:
-        return [self.read(m)] if self.bits < 32 else m.load_words(self.at(m), count or self.bits // 32)
+        if self.bits < 32:
+            return [self.read(m)]
+        return m.load_words(self.at(m), count or self.bits // 32 // self.copies) * self.copies
 
     def put(self, m: Machine, words: Words, *, vex: bool) -> None:
         m.store_words(self.at(m), words[: self.bits // 32])
+
+
+@dataclass(frozen=True)
+class Mask:
+    """An AVX-512 mask. The sixteen bits that can guard floats are kept apart, so each stays a plain condition."""
+
+    name: str
+
+    def flags(self, m: Machine, count: int) -> list[Value]:
+        upper = bits_of(m.state[f"{self.name}.rest"], count - 16) if count > 16 else []
+        return [m.state[f"{self.name}.{k}"] for k in range(min(count, 16))] + upper
+
+    def set(self, m: Machine, flags: list[Value]) -> None:
+        m.state.update({f"{self.name}.{k}": flags[k] if k < len(flags) else 0 for k in range(16)})
+        m.state[f"{self.name}.rest"] = from_bits(flags[16:])
+
+
+def bits_of(value: Value, count: int) -> list[Value]:
+    return [is_negative(value, k + 1) for k in range(count)]
+
+
+def from_bits(flags: list[Value]) -> Value:
+    total: Value = 0
+    for k, flag in enumerate(flags):
+        total = apply("or", total, apply("shl", flag, k))
+    return total
 
 
 def _registers() -> dict[str, Register | Vector]:
@@ -86,22 +116,25 @@ def _registers() -> dict[str, Register | Vector]:
     for family in families:
         table |= {name: Register(family[0], bits) for name, bits in zip(family, (64, 32, 16, 8), strict=True)}
     table |= {f"{x}h": Register(f"r{x}x", 8, 8) for x in "abcd"}
-    for n in range(16):
-        lanes = tuple(f"v{n}.{i}" for i in range(8))
-        table |= {f"xmm{n}": Vector(lanes, 128), f"ymm{n}": Vector(lanes, 256)}
+    for n in range(32):
+        lanes = tuple(f"v{n}.{i}" for i in range(16))
+        table |= {f"xmm{n}": Vector(lanes, 128), f"ymm{n}": Vector(lanes, 256), f"zmm{n}": Vector(lanes, 512)}
     return table
 
 
 REGISTERS = _registers()
-Operand = Immediate | Register | Vector | Address
-_ADDRESS = re.compile(r"(?:(\w+) ptr )?(?:(\w\w):)?\[(.*)\]")
+Operand = Immediate | Register | Vector | Address | Mask
+MASKS = {f"k{n}": Mask(f"k{n}") for n in range(8)}
+_ADDRESS = re.compile(r"(?:(\w+) ptr )?(?:(\w\w):)?\[(.*)\](?:\{1to(\d+)\})?")
 
 
 @lru_cache(maxsize=1 << 16)
 def parse(text: str, rip: int = 0) -> Operand:
-    """Raises KeyError or ValueError for what is not modelled, such as AVX-512's and x87's registers."""
+    """Raises KeyError or ValueError for what is not modelled, such as x87's registers."""
     if text in REGISTERS:
         return REGISTERS[text]
+    if text in MASKS:
+        return MASKS[text]
     match = _ADDRESS.fullmatch(text)
     if match is None:
         return Immediate((int(text, 0) + (1 << 63)) % (1 << 64) - (1 << 63))
@@ -112,4 +145,5 @@ def parse(text: str, rip: int = 0) -> Operand:
             registers.append((REGISTERS[name], int(scale or 1)))
         elif name != "riz":
             displacement += rip if name == "rip" else int(name, 0)
-    return Address(8 * SIZES[match[1] or "qword"], displacement, tuple(registers), match[2] == "fs")
+    copies = int(match[4] or 1)
+    return Address(8 * SIZES[match[1] or "qword"] * copies, displacement, tuple(registers), match[2] == "fs", copies)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from btdsec.tracer.isa import conditions
 from btdsec.tracer.isa.base import Handler, Instruction
 from btdsec.tracer.isa.x86.operands import REGISTERS, Register
-from btdsec.tracer.summary.machine import Machine
-from btdsec.tracer.summary.values import Value, add, apply, sext, sub, zext
-from btdsec.tracer.summary.words import choice
+from btdsec.tracer.summary.machine import Flags, Machine
+from btdsec.tracer.summary.values import Value, add, apply, negation, sext, sub, zext
+from btdsec.tracer.summary.words import choice, high
 
 CONDITIONS = {
     **{"e": "eq", "ne": "neq", "l": "lt", "ge": "nlt", "le": "le", "g": "nle", "b": "b", "ae": "nb"},
@@ -53,8 +54,9 @@ def _negate(m: Machine, a: Any) -> Value:
 
 def _step(amount: int) -> Callable[..., Value]:
     def result(m: Machine, a: Any) -> Value:
-        before, after = m.flags(), conditions.of_addition(x := a.read(m), amount, a.bits)
-        m.set_flags(lambda name: before(name) if name in ("b", "nb") else after(name))
+        after = conditions.of_addition(x := a.read(m), amount, a.bits)
+        names = {name: partial(after, name) for name in ("eq", "lt", "s", "o")}
+        m.set_flags(conditions.flags(b=partial(m.flags(), "b"), **names))
         return add(x, amount)
 
     return result
@@ -64,22 +66,15 @@ def _with_carry(sign: int) -> Callable[..., Value]:
     def result(m: Machine, a: Any, b: Any) -> Value:
         carry = m.flags()("b")
         x, y = (0, 0) if a == b and sign < 0 else (a.read(m), b.read(m))
-        total = add(x, add(y, carry), sign)
-        plain = (conditions.of_subtraction if sign < 0 else conditions.of_addition)(x, y, a.bits)
-        m.set_flags(
-            conditions.flags(
-                eq=lambda: conditions.is_zero(total, a.bits),
-                s=lambda: conditions.is_negative(total, a.bits),
-                b=lambda: apply("select", carry, plain("be") if sign < 0 else _at_most(total, x, a.bits), plain("b")),
-            )
-        )
-        return total
+        if sign < 0:
+            m.set_flags(conditions.of_borrow(x, y, carry, a.bits))
+        else:  # x + y + carry = x - ~y - (1 - carry), which borrows exactly where the sum does not carry
+            other = conditions.of_borrow(x, sub(-1, y), negation(carry), a.bits)
+            names = {name: partial(other, name) for name in ("eq", "lt", "s", "o")}
+            m.set_flags(conditions.flags(b=partial(other, "nb"), **names))
+        return add(x, add(y, carry), sign)
 
     return result
-
-
-def _at_most(a: Value, b: Value, bits: int) -> Value:
-    return conditions.of_subtraction(a, b, bits)("be")
 
 
 def _logic(op: str) -> Callable[..., Value]:
@@ -100,6 +95,7 @@ def _and_not(m: Machine, target: Any, a: Any, b: Any) -> Value:
 def _shifted(op: str, value: Value, count: Value, bits: int) -> Value:
     count = apply("and", count, 63 if bits == 64 else 31)
     if op in ("rol", "ror"):
+        count = apply("and", count, bits - 1)
         left = count if op == "rol" else sub(bits, count)
         return apply("or", apply("shl", value, left), apply("shr", zext(value, bits), sub(bits, left)))
     return apply(op, value if op == "shl" else (zext if op == "shr" else sext)(value, bits), count)
@@ -108,14 +104,27 @@ def _shifted(op: str, value: Value, count: Value, bits: int) -> Value:
 def _shift(op: str) -> Callable[..., Value]:
     def result(m: Machine, a: Any, count: Any = None) -> Value:
         value = _shifted(op, a.read(m), count.read(m) if count else 1, a.bits)
-        m.set_flags(
-            conditions.flags(
-                eq=lambda: conditions.is_zero(value, a.bits), s=lambda: conditions.is_negative(value, a.bits)
-            )
-        )
+        m.set_flags(conditions.flags() if op in ("rol", "ror") else _zero_and_sign(value, a.bits))
         return value
 
     return result
+
+
+def _zero_and_sign(value: Value, bits: int) -> Flags:
+    return conditions.flags(eq=partial(conditions.is_zero, value, bits), s=partial(conditions.is_negative, value, bits))
+
+
+def _setting(result: Callable[..., Value]) -> Handler:
+    def execute(m: Machine, i: Instruction) -> None:
+        value = result(m, *i.operands)
+        m.set_flags(_zero_and_sign(value, i.operands[0].bits))
+        i.operands[0].write(m, value)
+
+    return execute
+
+
+def _count(m: Machine, operand: Any, bits: int) -> Value:
+    return apply("and", operand.read(m), 63 if bits == 64 else 31)
 
 
 def _double_shift(m: Machine, upper: Any, lower: Any, count: Value) -> Value:
@@ -128,6 +137,13 @@ def _test_bit(m: Machine, i: Instruction) -> None:
     a, position = i.operands
     bit = apply("and", apply("shr", a.read(m), apply("and", position.read(m), a.bits - 1)), 1)
     m.set_flags(conditions.flags(b=lambda: bit))
+
+
+def _extract_bits(m: Machine, target: Any, source: Any, control: Any) -> Value:
+    start, length = zext(control.read(m), 8), zext(apply("shr", control.read(m), 8), 8)
+    value = apply("and", apply("shr", zext(source.read(m), source.bits), start), sub(apply("shl", 1, length), 1))
+    m.set_flags(conditions.flags(eq=lambda: conditions.is_zero(value, target.bits)))
+    return value
 
 
 def _pair(bits: int) -> tuple[Register, Register]:
@@ -143,6 +159,7 @@ def _product(a: Value, b: Value, bits: int, *, signed: bool) -> tuple[Value, Val
 
 def _multiply(m: Machine, i: Instruction) -> None:
     first = i.operands[0]
+    m.set_flags(conditions.flags())
     if len(i.operands) > 1:
         first.write(m, apply("mul", *[operand.read(m) for operand in i.operands[-2:]]))
         return
@@ -162,6 +179,7 @@ def _divide(m: Machine, i: Instruction) -> None:
     """Compilers only ever extend the dividend into its high half, so that half is not read."""
     bits, (op, extend) = i.operands[0].bits, ("sdiv", sext) if i.mnemonic == "idiv" else ("udiv", zext)
     dividend, divisor = extend(m.state["rax"], max(bits, 16)), extend(i.operands[0].read(m), bits)
+    m.set_flags(conditions.flags())
     quotient = apply(op, dividend, divisor)
     for register, half in zip(_pair(bits), (quotient, sub(dividend, apply("mul", quotient, divisor))), strict=True):
         register.write(m, half)
@@ -199,7 +217,8 @@ def _repeated(m: Machine, i: Instruction) -> None:
         m.state["rsi"] = add(source, length)
     else:
         word = m.state["rax"] if size >= 4 else add(0, zext(m.state["rax"], 8), 0x0101_0101)
-        m.fill(target, length, lambda offset: word)
+        upper = high(word) if size == 8 else word
+        m.fill(target, length, lambda offset: choice(apply("and", offset, 4), upper, word))
     m.state["rdi"], m.state["rcx"] = add(target, length), 0
 
 
@@ -241,12 +260,13 @@ HANDLERS: dict[str, Handler] = {
     "andn": _assign(_and_not),
     "test": lambda m, i: _logic("and")(m, *i.operands),
     "bt": _test_bit,
-    "bzhi": _assign(lambda m, a, b, n: apply("and", b.read(m), sub(apply("shl", 1, zext(n.read(m), 8)), 1))),
+    "bzhi": _setting(lambda m, a, b, n: apply("and", b.read(m), sub(apply("shl", 1, zext(n.read(m), 8)), 1))),
     **{op: _assign(_shift(op)) for op in ("shl", "shr", "sar", "rol", "ror")},
     **{f"{op}x": _flagless_shift(op) for op in ("shl", "shr", "sar", "ror")},
-    "shld": _assign(lambda m, a, b, n: _double_shift(m, a, b, n.read(m))),
-    "shrd": _assign(lambda m, a, b, n: _double_shift(m, b, a, sub(a.bits, n.read(m)))),
+    "shld": _setting(lambda m, a, b, n: _double_shift(m, a, b, _count(m, n, a.bits))),
+    "shrd": _setting(lambda m, a, b, n: _double_shift(m, b, a, sub(a.bits, _count(m, n, a.bits)))),
     **dict.fromkeys(("imul", "mul"), _multiply),
+    "bextr": _assign(_extract_bits),
     "mulx": _mulx,
     **dict.fromkeys(("idiv", "div"), _divide),
     "cbw": _convert("ax", 8, 0),

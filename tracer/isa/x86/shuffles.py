@@ -7,35 +7,24 @@ from typing import Any
 
 from btdsec.tracer.isa.base import Handler, Instruction
 from btdsec.tracer.isa.conditions import is_negative
-from btdsec.tracer.isa.lanes import Words, pack, split
+from btdsec.tracer.isa.lanes import Words, bytes_from, groups, look_up_bytes, pack, pick, split, ungroup
 from btdsec.tracer.isa.x86.forms import binary, halves, put, sources, unary
-from btdsec.tracer.isa.x86.operands import REGISTERS, Address, Vector
+from btdsec.tracer.isa.x86.operands import REGISTERS, Address, Register, Vector
 from btdsec.tracer.summary.machine import Machine
 from btdsec.tracer.summary.values import Value, add, apply, sext, zext
 from btdsec.tracer.summary.words import choice, join
 
 WIDTHS = {"b": 8, "w": 16, "d": 32, "q": 64}
+# Gathers and scatters, with the widths of an index and of a lane
+INDEXED = {
+    name: (WIDTHS[index], bits)
+    for index in "dq"
+    for name, bits in {f"{{}}{index}ps": 32, f"p{{}}{index}d": 32, f"{{}}{index}pd": 64, f"p{{}}{index}q": 64}.items()
+}
 
 
-def _groups(words: Words, bits: int) -> list[Words]:
-    """Lanes as lists of their pieces, so that moving a wide one leaves its words as they are."""
-    if bits < 32:
-        return [[lane] for lane in split(words, bits)]
-    return [words[i : i + bits // 32] for i in range(0, len(words), bits // 32)]
-
-
-def _joined(groups: list[Words], bits: int) -> Words:
-    return pack([piece for group in groups for piece in group], min(bits, 32))
-
-
-def _pick(lanes: list[Value], index: Value) -> Value:
-    index = apply("and", index, len(lanes) - 1)
-    if isinstance(index, int):
-        return lanes[index]
-    picked = lanes[0]
-    for position, lane in enumerate(lanes[1:], 1):
-        picked = choice(apply("zero", add(index, -position)), lane, picked)
-    return picked
+def indexed(lanes: list[Value], index: Value) -> Value:
+    return pick(dict(list(enumerate(lanes))[1:]), apply("and", index, len(lanes) - 1), lanes[0])
 
 
 def _move_low(count: int) -> Handler:
@@ -65,26 +54,27 @@ def _move_half(at: int) -> Handler:
     return move
 
 
-def _broadcast(bits: int) -> Handler:
+def broadcast(bits: int) -> Handler:
     def spread(m: Machine, i: Instruction) -> None:
-        lane = _groups(i.operands[1].words(m), bits)[0]
-        put(m, i, _joined([lane] * (i.operands[0].bits // bits), bits))
+        source = i.operands[1]
+        lane = groups(pack([source.read(m)], 64) if isinstance(source, Register) else source.words(m), bits)[0]
+        put(m, i, ungroup([lane] * (i.operands[0].bits // bits), bits))
 
     return spread
 
 
 def _interleave(bits: int, *, upper: bool) -> Handler:
     def result(a: Words, b: Words) -> Words:
-        pairs = zip(*[_groups(x[2:] if upper else x[:2], bits) for x in (a, b)], strict=True)
-        return _joined([lane for pair in pairs for lane in pair], bits)
+        pairs = zip(*[groups(x[2:] if upper else x[:2], bits) for x in (a, b)], strict=True)
+        return ungroup([lane for pair in pairs for lane in pair], bits)
 
     return binary(halves(result))
 
 
 def _blend(bits: int) -> Handler:
     def result(a: Words, b: Words, imm: int) -> Words:
-        pairs = enumerate(zip(_groups(a, bits), _groups(b, bits), strict=True))
-        return _joined([pair[imm >> k % 8 & 1] for k, pair in pairs], bits)
+        pairs = enumerate(zip(groups(a, bits), groups(b, bits), strict=True))
+        return ungroup([pair[imm >> k % 8 & 1] for k, pair in pairs], bits)
 
     return binary(result)
 
@@ -104,7 +94,7 @@ def _shuffle(a: Words, b: Words, imm: int) -> Words:
 
 
 def _shuffle_doubles(a: Words, b: Words, imm: int) -> Words:
-    return [w for k in range(len(a) // 2) for w in _groups((a, b)[k & 1], 64)[k & 2 | imm >> k & 1]]
+    return [w for k in range(len(a) // 2) for w in groups((a, b)[k & 1], 64)[k & ~1 | imm >> k & 1]]
 
 
 def _shuffle_shorts(at: int) -> Handler:
@@ -116,22 +106,41 @@ def _shuffle_shorts(at: int) -> Handler:
 
 
 def _permute(a: Words, control: Any) -> Words:
-    return _shuffle(a, a, control) if isinstance(control, int) else [_pick(a, index) for index in control]
+    return _shuffle(a, a, control) if isinstance(control, int) else [indexed(a, index) for index in control]
 
 
 def _shuffle_bytes(a: Words, control: Words) -> Words:
-    lanes = split(a, 8)
-    return pack([choice(is_negative(index, 8), 0, _pick(lanes, index)) for index in split(control, 8)], 8)
+    return [look_up_bytes(a, apply("and", word, 0x8F8F_8F8F), 0) for word in control]
 
 
-def _bytes_from(words: Words, start: int) -> Words:
-    if start % 4 == 0:
-        return [*words, *[0] * 64][start // 4 :][:4]
-    return pack([*split(words, 8), *[0] * 256][start:][:16], 8)
+def _permute_doubles(a: Words, control: Any) -> Words:
+    if isinstance(control, int):
+        return _shuffle_doubles(a, a, control)
+    return [choice(apply("and", control[k & ~1], 2), a[k & ~3 | 2 | k & 1], a[k & ~3 | k & 1]) for k in range(len(a))]
+
+
+def permuted(table: Words, control: Words, bits: int) -> Words:
+    columns = [list(column) for column in zip(*groups(table, bits), strict=True)]
+    return ungroup([[indexed(column, index[0]) for column in columns] for index in groups(control, bits)], bits)
+
+
+def _permute_quads(first: Words, second: Any) -> Words:
+    if isinstance(second, int):
+        return [first[k & 8 | 2 * (second >> (k & 6) & 3) | k & 1] for k in range(len(first))]
+    return permuted(second, first, 64)
+
+
+def insert_part(a: Words, part: Words, imm: int) -> Words:
+    at = imm * len(part) % len(a)
+    return [*a[:at], *part, *a[at + len(part) :]]
+
+
+def extract_part(count: int) -> Handler:
+    return unary(lambda a, imm: a[imm * count % len(a) :][:count])
 
 
 def _permute_halves(a: Words, b: Words, imm: int) -> Words:
-    choices = _groups(a + b, 128)
+    choices = groups(a + b, 128)
     return [word for bits in (imm, imm >> 4) for word in ([0] * 4 if bits & 8 else choices[bits & 3])]
 
 
@@ -143,9 +152,9 @@ def _insert_float(a: Words, b: Words, imm: int) -> Words:
 def _insert(bits: int) -> Handler:
     def insert(m: Machine, i: Instruction) -> None:
         vector, source, position = sources(i)
-        lanes = _groups(vector.words(m), bits)
+        lanes = groups(vector.words(m), bits)
         lanes[position.number % len(lanes)] = pack([source.read(m)], max(bits, 32))
-        put(m, i, _joined(lanes, bits))
+        put(m, i, ungroup(lanes, bits))
 
     return insert
 
@@ -177,25 +186,36 @@ def _masked_move(m: Machine, i: Instruction) -> None:
         put(m, i, [choice(condition, word, 0) for condition, word in zip(enabled, source.words(m), strict=True)])
 
 
-def _gather(bits: int) -> Handler:
+def lane_addresses(m: Machine, operand: Address, bits: int) -> list[Value]:
+    """Of a gather or a scatter whose indices have this width."""
+    vector, scale = next((part, scale) for part, scale in operand.registers if isinstance(part, Vector))
+    base = operand.at(m)
+    return [add(base, sext(index, bits), scale) for index in split(vector.words(m), bits)]
+
+
+def _gather(index_bits: int, bits: int) -> Handler:
     def gather(m: Machine, i: Instruction) -> None:
         target, source, mask = i.operands
-        vector, scale = next(part for part in source.registers if isinstance(part[0], Vector))
-        lanes = zip(split(vector.words(m), bits), mask.words(m), target.words(m), strict=False)
-        base = source.at(m)
-        put(
-            m, i, [choice(is_negative(on, 32), m.load(add(base, sext(x, bits), scale), 4), old) for x, on, old in lanes]
-        )
+        enabled = [is_negative(lane[-1], 32) for lane in groups(mask.words(m), bits)]
+        put(m, i, gathered(m, lane_addresses(m, source, index_bits), enabled, groups(target.words(m), bits)))
         mask.put(m, [], vex=True)
 
     return gather
+
+
+def gathered(m: Machine, addresses: list[Value], enabled: list[Value], kept: list[Words]) -> Words:
+    return [
+        choice(on, word, old)
+        for address, on, lane in zip(addresses, enabled, kept, strict=False)
+        for word, old in zip(m.load_words(address, len(lane)), lane, strict=True)
+    ]
 
 
 def _zero_upper(m: Machine, i: Instruction) -> None:
     m.state.update(_UPPER)
 
 
-_UPPER = {f"v{n}.{lane}": 0 for n in range(16) for lane in range(4, 8)}
+_UPPER = {f"v{n}.{lane}": 0 for n in range(16) for lane in range(4, 16)}
 _WHOLE = "movaps movups movapd movupd movdqa movdqu lddqu movntps movntdq"
 HANDLERS: dict[str, Handler] = {
     **dict.fromkeys(_WHOLE.split(), unary(lambda a: a)),
@@ -208,10 +228,9 @@ HANDLERS: dict[str, Handler] = {
     "movsldup": unary(lambda a: [a[k & ~1] for k in range(len(a))]),
     "movshdup": unary(lambda a: [a[k | 1] for k in range(len(a))]),
     "movddup": unary(halves(lambda a: a[:2] * 2)),
-    **{f"pbroadcast{suffix}": _broadcast(bits) for suffix, bits in WIDTHS.items()},
+    **{f"pbroadcast{suffix}": broadcast(bits) for suffix, bits in WIDTHS.items()},
     **{
-        f"broadcast{suffix}": _broadcast(bits)
-        for suffix, bits in {"ss": 32, "sd": 64, "f128": 128, "i128": 128}.items()
+        f"broadcast{suffix}": broadcast(bits) for suffix, bits in {"ss": 32, "sd": 64, "f128": 128, "i128": 128}.items()
     },
     **{
         name.format(half): _interleave(bits, upper=half == "h")
@@ -226,18 +245,18 @@ HANDLERS: dict[str, Handler] = {
     "shufps": binary(halves(_shuffle)),
     "shufpd": binary(_shuffle_doubles),
     **dict.fromkeys(("pshufd", "permilps"), unary(halves(_permute))),
-    "permilpd": unary(lambda a, imm: _shuffle_doubles(a, a, imm)),
+    "permilpd": unary(_permute_doubles),
     "pshuflw": _shuffle_shorts(0),
     "pshufhw": _shuffle_shorts(2),
     "pshufb": binary(halves(_shuffle_bytes)),
-    "palignr": binary(halves(lambda a, b, imm: _bytes_from(b + a, imm))),
-    "psrldq": binary(halves(_bytes_from)),
-    "pslldq": binary(halves(lambda a, count: _bytes_from([0] * 4 + a, max(16 - count, 0)))),
+    "palignr": binary(halves(lambda a, b, imm: bytes_from(b + a, imm, 4))),
+    "psrldq": binary(halves(lambda a, count: bytes_from(a, count, 4))),
+    "pslldq": binary(halves(lambda a, count: bytes_from([0] * 4 + a, max(16 - count, 0), 4))),
     **dict.fromkeys(("permps", "permd"), binary(lambda control, a: _permute(a, control))),
-    **dict.fromkeys(("permpd", "permq"), unary(lambda a, imm: [a[2 * (imm >> (k & 6) & 3) + k % 2] for k in range(8)])),
+    **dict.fromkeys(("permpd", "permq"), unary(_permute_quads)),
     **dict.fromkeys(("perm2f128", "perm2i128"), binary(_permute_halves)),
-    **dict.fromkeys(("insertf128", "inserti128"), binary(lambda a, b, imm: a[:4] + b if imm & 1 else b + a[4:])),
-    **dict.fromkeys(("extractf128", "extracti128"), unary(lambda a, imm: a[4:] if imm & 1 else a[:4])),
+    **dict.fromkeys(("insertf128", "inserti128"), binary(insert_part)),
+    **dict.fromkeys(("extractf128", "extracti128"), extract_part(4)),
     "insertps": binary(_insert_float),
     "extractps": _extract(32),
     **{f"pinsr{suffix}": _insert(bits) for suffix, bits in WIDTHS.items()},
@@ -248,6 +267,6 @@ HANDLERS: dict[str, Handler] = {
         for a, b in ("bw", "bd", "bq", "wd", "wq", "dq")
     },
     **dict.fromkeys(("maskmovps", "pmaskmovd"), _masked_move),
-    **{name: _gather(bits) for name, bits in {"gatherdps": 32, "pgatherdd": 32, "gatherqps": 64}.items()},
+    **{name.format("gather"): _gather(*widths) for name, widths in INDEXED.items()},
     "zeroupper": _zero_upper,
 }

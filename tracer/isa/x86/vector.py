@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial, reduce
+from itertools import product
 from typing import Any
 
 from btdsec.tracer.isa import conditions, lanes
 from btdsec.tracer.isa.base import Handler, Instruction
 from btdsec.tracer.isa.lanes import Words, pack, split
 from btdsec.tracer.isa.x86.forms import binary, halves, put, sources, unary
+from btdsec.tracer.isa.x86.operands import from_bits
 from btdsec.tracer.isa.x86.shuffles import WIDTHS
 from btdsec.tracer.summary.arithmetic import ONE
 from btdsec.tracer.summary.machine import Machine
@@ -48,8 +50,8 @@ def _fused(order: str, suffix: str, *, negated: bool, adds: tuple[str, ...]) -> 
         a, b, c = (values[int(digit) - 1] for digit in order)
         result = values[0][:]
         for k in range(len(result) if suffix == "ps" else 1):
-            product = Node("fmul", a[k], b[k])
-            result[k] = Node(adds[k % len(adds)], Node("fneg", product) if negated else product, c[k])
+            term = Node("fmul", a[k], b[k])
+            result[k] = Node(adds[k % len(adds)], Node("fneg", term) if negated else term, c[k])
         put(m, i, result)
 
     return execute
@@ -65,7 +67,7 @@ def _same_or(constant: int, handler: Handler) -> Handler:
     return execute
 
 
-def _integers(op: str, bits: int) -> Handler:
+def integers(op: str, bits: int) -> Handler:
     def result(a: Words, b: Words) -> Words:
         return pack([lanes.INTEGER[op](x, y, bits) for x, y in zip(split(a, bits), split(b, bits), strict=True)], bits)
 
@@ -75,6 +77,7 @@ def _integers(op: str, bits: int) -> Handler:
 def _shift(op: str, bits: int) -> Handler:
     def result(a: Words, count: Any) -> Words:
         count = count if isinstance(count, int) else join(*count[:2])
+        count = choice(conditions.below(count, bits, 64), count, bits)
         if bits == 64 and count == 32 and op != "sar":  # a shuffle of floats, in disguise
             return [
                 word
@@ -87,13 +90,13 @@ def _shift(op: str, bits: int) -> Handler:
 
 
 def _widening(extend: Callable[[Value, int], Value]) -> Handler:
-    product = _each(lambda x, y: apply("mul", extend(x, 32), extend(y, 32)))
-    return binary(lambda a, b: pack(product(a[::2], b[::2]), 64))
+    times = _each(lambda x, y: apply("mul", extend(x, 32), extend(y, 32)))
+    return binary(lambda a, b: pack(times(a[::2], b[::2]), 64))
 
 
 def _multiply_high(extend: Callable[[Value, int], Value]) -> Handler:
-    product = _each(lambda x, y: apply("sar", apply("mul", extend(x, 16), extend(y, 16)), 16))
-    return binary(lambda a, b: pack(product(split(a, 16), split(b, 16)), 16))
+    times = _each(lambda x, y: apply("sar", apply("mul", extend(x, 16), extend(y, 16)), 16))
+    return binary(lambda a, b: pack(times(split(a, 16), split(b, 16)), 16))
 
 
 def _saturate(bits: int, lowest: int, highest: int) -> Handler:
@@ -105,10 +108,8 @@ def _saturate(bits: int, lowest: int, highest: int) -> Handler:
 
 def _sign_bits(bits: int) -> Handler:
     def execute(m: Machine, i: Instruction) -> None:
-        total: Value = 0
-        for k, lane in enumerate(split(i.operands[1].words(m), bits)):
-            total = apply("or", total, apply("shl", conditions.is_negative(lane, bits), k))
-        i.operands[0].write(m, total)
+        signs = [conditions.is_negative(lane, bits) for lane in split(i.operands[1].words(m), bits)]
+        i.operands[0].write(m, from_bits(signs))
 
     return execute
 
@@ -130,9 +131,12 @@ def _compare(m: Machine, i: Instruction) -> None:
     m.set_flags(conditions.of_floats(*[operand.words(m, 1)[0] for operand in i.operands]))
 
 
-def _from_integer(m: Machine, i: Instruction) -> None:
-    rest, source = sources(i)
-    put(m, i, [Node("itof", sext(source.read(m), source.bits)), *rest.words(m)[1:]])
+def from_integer(extend: Callable[[Value, int], Value]) -> Handler:
+    def execute(m: Machine, i: Instruction) -> None:
+        rest, source = sources(i)
+        put(m, i, [Node("itof", extend(source.read(m), source.bits)), *rest.words(m)[1:]])
+
+    return execute
 
 
 def _to_integer(lane: Lane) -> Handler:
@@ -143,19 +147,20 @@ def _horizontal(op: str) -> Handler:
     return binary(halves(lambda a, b: [Node(op, *(a + b)[k : k + 2]) for k in range(0, 8, 2)]))
 
 
-def _absolute(x: Value) -> Value:
-    return apply("select", negation(conditions.is_negative(x, 32)), x, add(0, x, -1))
+def _absolute(bits: int) -> Handler:
+    lane = _each(lambda x: apply("select", conditions.is_negative(x, bits), add(0, x, -1), x))
+    return unary(lambda a: pack(lane(split(a, bits)), bits))
 
 
-_ORDERED = "eq lt le unord neq nlt nle ord ge gt nge ngt true false"
+# In the order of their encodings. Without NaN, what follows the underscore makes no difference.
+_PREDICATES = """eq lt le unord neq nlt nle ord eq_uq nge ngt false neq_oq ge gt true eq_os lt_oq le_oq unord_s neq_us
+nlt_uq nle_uq ord_s eq_us nge_uq ngt_uq false_os neq_os ge_oq gt_oq true_us"""
+_ORDERS = ("132", "213", "231")
+_BY_LANE = {"mull": "mul", "sllv": "shl", "srlv": "shr", "srav": "sar"}
 _CONVERSIONS: dict[str, Lane] = {"cvtt": partial(Node, "ftoi"), "cvt": lambda x: Node("ftoi", Node("rint", x))}
 _TABLES: list[dict[str, Handler]] = [
     *[_floats(name, partial(Node, f"f{name}")) for name in ("add", "sub", "mul", "div", "max", "min")],
-    *[
-        _floats(f"cmp{name}{hint}", _predicate(name))
-        for name in _ORDERED.split()
-        for hint in ("", "_oq", "_uq", "_os", "_us")
-    ],
+    *[_floats(f"cmp{name}", _predicate(name)) for name in _PREDICATES.split()],
     _function("sqrt", partial(Node, "sqrt")),
     # The estimates are taken for exact. The Newton steps that follow them then change nothing.
     _function("rcp", lambda x: Node("fdiv", ONE, x)),
@@ -165,22 +170,18 @@ _TABLES: list[dict[str, Handler]] = [
 HANDLERS: dict[str, Handler] = {
     **{name: handler for table in _TABLES for name, handler in table.items()},
     **{
-        f"f{'n' * negated}m{name}{order}{suffix}": _fused(order, suffix, negated=negated, adds=adds)
-        for negated in (False, True)
-        for name, adds in {
-            "add": ("fadd",),
-            "sub": ("fsub",),
-            "addsub": ("fsub", "fadd"),
-            "subadd": ("fadd", "fsub"),
-        }.items()
-        for order in ("132", "213", "231")
-        for suffix in ("ps", "ss")
+        f"f{'n' * negated}m{name}{order}{suffix}": _fused(order, suffix, negated=negated, adds=(f"f{name}",))
+        for negated, name, order, suffix in product((False, True), ("add", "sub"), _ORDERS, ("ps", "ss"))
+    },
+    **{
+        f"fm{odd}{even}{order}ps": _fused(order, "ps", negated=False, adds=(f"f{even}", f"f{odd}"))
+        for (odd, even), order in product((("add", "sub"), ("sub", "add")), _ORDERS)
     },
     "addsubps": binary(lambda a, b: [Node(("fsub", "fadd")[k & 1], a[k], b[k]) for k in range(len(a))]),
     "haddps": _horizontal("fadd"),
     "hsubps": _horizontal("fsub"),
     **dict.fromkeys(("comiss", "ucomiss"), _compare),
-    "cvtsi2ss": _from_integer,
+    "cvtsi2ss": from_integer(sext),
     "cvtdq2ps": unary(_each(lambda x: Node("itof", sext(x, 32)))),
     **{f"{name}ss2si": _to_integer(lane) for name, lane in _CONVERSIONS.items()},
     **{f"{name}ps2dq": unary(_each(lane)) for name, lane in _CONVERSIONS.items()},
@@ -189,20 +190,10 @@ HANDLERS: dict[str, Handler] = {
     **dict.fromkeys(
         ("andnps", "andnpd", "pandn"), binary(_each(lambda a, b: bitwise("and", bitwise("xor", a, -1), b)))
     ),
+    **{f"p{name}{s}": integers(op, WIDTHS[s]) for name, op in _BY_LANE.items() for s in "wdq"},
+    **{f"pcmp{op}{s}": integers(op, bits) for op in ("eq", "gt") for s, bits in WIDTHS.items()},
     **{
-        f"p{name}{suffix}": _integers(op, bits)
-        for name, op in {
-            "mull": "mul",
-            "cmpeq": "eq",
-            "cmpgt": "gt",
-            "sllv": "shl",
-            "srlv": "shr",
-            "srav": "sar",
-        }.items()
-        for suffix, bits in WIDTHS.items()
-    },
-    **{
-        f"p{op}{s}": _integers(op, bits)
+        f"p{op}{s}": integers(op, bits)
         for op in ("add", "sub", "mins", "maxs", "minu", "maxu")
         for s, bits in WIDTHS.items()
     },
@@ -211,7 +202,9 @@ HANDLERS: dict[str, Handler] = {
         for name, op in {"ll": "shl", "rl": "shr", "ra": "sar"}.items()
         for s in "wdq"
     },
-    "pabsd": unary(_each(_absolute)),
+    **{f"pabs{suffix}": _absolute(bits) for suffix, bits in WIDTHS.items()},
+    "psignd": binary(_each(lambda a, b: apply("mul", a, lanes.clamp(sext(b, 32), -1, 1)))),
+    "phaddd": binary(halves(lambda a, b: [add(*(a + b)[k : k + 2]) for k in range(0, 8, 2)])),
     "pmuldq": _widening(sext),
     "pmuludq": _widening(zext),
     "pmulhw": _multiply_high(sext),
