@@ -257,6 +257,7 @@ def test_other_files_are_named(lenet, tmp_path, change, message):
 @pytest.mark.parametrize(
     ("body", "keys", "message"),
     [
+        ("for (;;) *(volatile float *)y = x[0];", {}, "endless loop"),
         ("y[0] = 1;", {}, "does not read an input"),
         ("y[0] = x[0] + x[9];", {"input_shape": (1, 4)}, "reads 10 elements"),
         ("y[0] = x[0];", {"entry": "modl"}, "offers: model"),

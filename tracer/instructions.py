@@ -43,6 +43,7 @@ FLOWS: dict[Isa, Flow] = {
         re.compile(r"(b|bx|tb[bh]|udf)(\.w)? |(pop|ldm)(\.w)? .*pc|(ldr|mov|add)(\.w)? pc"),
     ),
 }
+LEAVES = re.compile(r"(\w+ )?(ret|jmp (?!0x))|br |bx|tb[bh]|(pop|ldm)\S* .*pc|(ldr|mov|add)\S* pc,")
 EPILOGUE = re.compile(r"v?pop|ldm|ldp .*\[sp|leave|add\S* r?sp,")
 FLOAT_PRODUCT = re.compile(r"v?mul[ps]s|vfn?m(add|sub)\d|fn?m(ul|add|sub|l[as]) |v(n?mul|n?ml[as]|fn?m[as])\w*\.f32")
 EXTENSIONS: dict[Isa, dict[str, str]] = {
@@ -67,6 +68,7 @@ class Function:
     instructions: dict[int, Instruction] = field(default_factory=dict)
     calls: dict[int, int] = field(default_factory=dict)  # a direct call's address: its target
     tail_calls: list[int] = field(default_factory=list)  # their code is among `instructions` too
+    returns: bool = False  # some path leaves it, as far as the code alone shows
     loops: int = 0  # backward branches
 
 
@@ -118,6 +120,8 @@ def explore(image: Image, entry: int, limit: int = 1_000_000) -> Function:
                 function.loops += target + thumb <= instruction.address
                 pending.append(target + thumb)
                 function.tail_calls += [target + thumb] if flow.end.match(text) and EPILOGUE.match(previous) else []
+                function.returns |= not is_code(image, target)
+            function.returns |= bool(LEAVES.match(text))
             previous = text
             if flow.end.match(text):
                 break

@@ -19,6 +19,7 @@ from btdsec.tracer.program import Image, Segment
 from btdsec.tracer.runners.machine import AccessError
 
 READ, WRITE, EXECUTE = 1, 2, 4  # the same bits in mmap and in Unicorn
+CHUNK = 1 << 20
 Span = tuple[range, int]  # addresses, and their protection
 
 
@@ -72,7 +73,9 @@ class Space:
         self.file.truncate(size)
         self.bytes = np.frombuffer(mmap.mmap(self.file.fileno(), size), np.uint8)
         for segment in image.segments:
-            self.write(segment.address, segment.data)
+            for start in range(0, len(segment.data), CHUNK):
+                if (chunk := segment.data[start : start + CHUNK]).any():  # zeros stay holes
+                    self.write(segment.address + start, chunk)
 
     def close(self) -> None:
         """The mapping itself stays for as long as an array refers to it."""

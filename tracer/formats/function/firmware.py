@@ -26,7 +26,6 @@ from btdsec.tracer.target import Target
 
 FORMAT = "bare-metal firmware"
 FLOAT_WORK = re.compile(r"v(?!mov|cvt)\w+\.f32")
-RETURN = re.compile(r"(pop|ldm)\S* .*pc|bx\w* lr|ldr\S* pc, \[sp\]")
 HEAP_SIZE = 8 * limits.MIB
 CALL_SITE_REACH = 200  # instructions before a call that may set up its arguments
 
@@ -143,7 +142,7 @@ def _search(graph: CallGraph) -> dict[int, tuple[Image, Signature]]:
             continue
         seen.add(entry)
         wraps = any(graph.reach(callee) == graph.reach(entry) for callee in graph.callees(entry))
-        if not wraps and _count(RETURN, graph.functions[entry]):
+        if not wraps and graph.functions[entry].returns:
             with suppress(BtdsecError):
                 image, signature = _resolve(graph, entry)
                 if signature.inputs and signature.outputs:

@@ -43,6 +43,9 @@ class Signature:
 
 def signature_of(image: Image, entry: int, given: Mapping[int, int]) -> Signature:
     """`given` holds the arguments that are already known, by position."""
+    function = explore(image, entry)
+    if function.loops and not function.returns:
+        raise UnsupportedError(f"The function at {entry - image.base:#x} is an endless loop. Check target.entry.")
     with closing(Survey(image, entry, given)) as survey:
         uses = survey.uses()
     # Scratch memory has holes that a vector load may touch, so only the first mixed area can hold the ports.
