@@ -29,7 +29,11 @@ def for_output(shape: Shape, inputs: list[Placed]) -> list[Layout]:
 
 
 def reread(placed: Placed, layout: Layout) -> Placed:
-    return placed if layout == placed.layout else Placed(placed.buffer, layout.loaded(placed.layout.stored(placed.tensor)), layout)
+    return (
+        placed
+        if layout == placed.layout
+        else Placed(placed.buffer, layout.loaded(placed.layout.stored(placed.tensor)), layout)
+    )
 
 
 def for_input(placed: Placed, shape: Shape | None) -> list[Placed]:

@@ -29,7 +29,9 @@ def convolution(reduction: Reduction, constants: Memory, *, transposed: bool = F
     group = reduction.sample.points[reduction.sample.owner, 0] // (shape[0] // groups)
     require((coordinates[:, 0] // width == group).all(), "its channels form no groups")
     picks = {axis: _positions(shape[axis], PHASES if transposed else 2) for axis in range(1, len(shape))}
-    taps = reduction.at(np.concatenate([along(base, {axis: pick}) for axis, pick in picks.items()]))
+    lines = np.concatenate([along(base, {axis: pick}) for axis, pick in picks.items()])
+    reduction.field.fetch(np.concatenate([lines, reduction.field.spot_checks()]), True)  # one query serves both
+    taps = reduction.at(lines)
     outputs, inputs = taps.points[taps.owner], reduction.coordinates(taps)
     options = [windows.fit(outputs[:, a], inputs[:, a], source[a], shape[a], transposed=transposed) for a in picks]
     failure = None
@@ -74,17 +76,22 @@ def _cover(geometry: tuple[Window, ...], base: np.ndarray, picks: dict[int, np.n
 
 
 def _kernel(
-    reduction: Reduction, geometry: tuple[Window, ...], groups: int, picks: dict[int, np.ndarray], taps: Taps, constants: Memory
+    reduction: Reduction,
+    geometry: tuple[Window, ...],
+    groups: int,
+    picks: dict[int, np.ndarray],
+    taps: Taps,
+    constants: Memory,
 ) -> np.ndarray:
     channels, width, base = reduction.shape[0], reduction.source_shape[0] // groups, reduction.field.base
     sizes = [window.size for window in geometry]
     column = partial(_column, reduction, geometry, groups)
-    sharing = weights.Sharing(channels, width * math.prod(sizes), column, partial(_used, geometry, width))
+    sharing = weights.Sharing(
+        channels, width * math.prod(sizes), lambda at: at[:, 0], column, partial(_used, geometry, width)
+    )
     sharing.row(taps)
     cover = [along(position, {0: np.arange(channels)}) for position in _cover(geometry, base, picks)]
     matrix = weights.matrix(reduction, sharing, cover, int(base[0]), constants)
-    corner = np.array(reduction.shape)[None] - 1
-    sharing.check(reduction.at(corner), matrix[-1])
     sharing.check(taps, matrix[base[0]])
     return matrix.reshape(channels, width, *sizes)
 
@@ -106,6 +113,10 @@ def cropped(x: Tensor, geometry: tuple[Window, ...]) -> Tensor:
 def _transposed(reduction: Reduction, geometry: tuple[Window, ...], groups: int, kernel: np.ndarray) -> Tensor:
     require(all(w.before >= 0 and w.after - w.overhang < w.stride for w in geometry), "some outputs have no inputs")
     by_group = kernel.reshape(groups, -1, *kernel.shape[1:]).swapaxes(1, 2)
-    attrs = {**windows.attributes(geometry), "group": groups, "output_padding": tuple(w.after - w.overhang for w in geometry)}
+    attrs = {
+        **windows.attributes(geometry),
+        "group": groups,
+        "output_padding": tuple(w.after - w.overhang for w in geometry),
+    }
     weight = constant(by_group.reshape(-1, *by_group.shape[2:]))
     return Tensor("ConvTranspose", (reduction.source, weight), (1, *reduction.shape), attrs)

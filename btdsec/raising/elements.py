@@ -28,6 +28,7 @@ class Elements:
         self._query, self._address = query, address
         self._deep: dict[int, Formula] = {}
         self._shallow: dict[int, Formula] = {}
+        self.longest = 0
         self._long_kinds: set[int] = set()
 
     def _ask(self, answers: dict[int, Formula], offsets: list[int]) -> list[Formula]:
@@ -40,8 +41,9 @@ class Elements:
     def at(self, offsets: list[int], deep: bool) -> list[Formula]:
         if deep or not self._long_kinds:
             formulas = self._ask(self._deep, offsets)
-            if len(offsets) == 1 and _weighted_terms(formulas[0], set()) > LONG_SUM:
+            if len(offsets) == 1 and (length := _weighted_terms(formulas[0], set())) > LONG_SUM:
                 self._long_kinds.add(formulas[0].kind)
+                self.longest = max(self.longest, length)
             return formulas
         # An element whose last terms all meet padding has to be read in full.
         quick = dict(zip(offsets, self._ask(self._shallow, offsets), strict=True))
@@ -50,4 +52,6 @@ class Elements:
         return [quick[offset] for offset in offsets]
 
     def field(self, layout: Layout) -> Field[Formula]:
-        return Field.sampled(layout.shape, lambda at, deep: self.at(layout.offsets(flat(at, layout.shape)).tolist(), deep))
+        return Field.sampled(
+            layout.shape, lambda at, deep: self.at(layout.offsets(flat(at, layout.shape)).tolist(), deep)
+        )

@@ -27,7 +27,9 @@ def _bits(formula: Formula, region: Region, read: set[int]) -> np.ndarray:
     for term, _ in formula.terms:
         require(term.op in OPERATIONS or term.op == "shared", "it computes an index in an unknown way")
         operands = [_bits(arg, region, read) for arg in term.args]
-        parts.append(operands[0] if len(operands) == 1 and term.op in ("shared", "fmax", "fmin") else compute(term.op, *operands))
+        parts.append(
+            operands[0] if len(operands) == 1 and term.op in ("shared", "fmax", "fmin") else compute(term.op, *operands)
+        )
     weights = [*formula.weights, *[weight for _, weight in formula.terms]]
     if weights == [1] and not formula.bias:
         return parts[0]

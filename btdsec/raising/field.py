@@ -80,6 +80,12 @@ class Field(Generic[T]):
 
         return Field(self.shape, self.points, [function(value) for value in self.values], fetch, self._lines)
 
+    def spot_checks(self) -> np.ndarray:
+        """Points that a hypothesis was not fitted to."""
+        return np.concatenate(
+            [np.array([self.shape], int) - 1, np.random.default_rng(1).integers(0, self.shape, (2, len(self.shape)))]
+        )
+
     def line(self, axis: int) -> np.ndarray:
         """The samples that leave the base only along this axis, in order."""
         if axis not in self._lines:
@@ -95,7 +101,10 @@ class Field(Generic[T]):
         """With length 1 on each axis along which it is broadcast."""
         first = self.values[0]
         same = np.array(
-            [len(rows := self.line(a)) > 1 and all(self.values[r] == first for r in rows) for a in range(len(self.shape))],
+            [
+                len(rows := self.line(a)) > 1 and all(self.values[r] == first for r in rows)
+                for a in range(len(self.shape))
+            ],
             bool,
         )
         if not same.any():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -31,13 +32,15 @@ def _awkwardness(tensor: Tensor, known: Iterable[Tensor]) -> int:
 class Output:
     """The formulas of what lies at an address when a kernel, or a stretch of one, has run."""
 
-    def __init__(self, summary: Summary, address: int, regions: Sequence[Region], constants: Memory, during: range | None = None) -> None:
+    def __init__(
+        self, summary: Summary, address: int, regions: Sequence[Region], constants: Memory, **window: Any
+    ) -> None:
         self.constants = constants
         make = Formulas(bound for region in regions for bound in (region.address, region.end))
         spellings = Spellings(make), Spellings(make)
 
         def query(expand: bool, addresses: np.ndarray, shallow: bool) -> list[Formula]:
-            formulas = summary.formulas(addresses, constants, make, during=during, shallow=shallow, expand=expand)
+            formulas = summary.formulas(addresses, constants, make, shallow=shallow, expand=expand, **window)
             return [spellings[expand](formula) for formula in formulas]
 
         # Winograd's transforms and interpolations share partial sums, and show their pattern only multiplied out.

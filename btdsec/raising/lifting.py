@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial, reduce
 
@@ -31,13 +32,16 @@ class Lifter:
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
         self._done: dict[Hashable, Tensor] = {}
+        self._whole: dict[frozenset, Tensor] = {}  # the tensors that were sampled in full, by their elements
 
     def _once(self, field: Field, build: Callable[[Field], Tensor]) -> Tensor:
         """A sum that an activation uses twice is one convolution."""
         field = field.narrowed()
         key = (field.shape, tuple(field.values))
         if key not in self._done:
-            self._done[key] = build(field)
+            self._done[key] = tensor = build(field)
+            if len(field.values) == math.prod(field.shape) > 1:
+                self._whole[frozenset(field.values)] = tensor
         return self._done[key]
 
     def formula(self, field: Field[Formula]) -> Tensor:
@@ -51,10 +55,14 @@ class Lifter:
 
     def _sum(self, field: Field[Formula]) -> Tensor:
         first = field.values[0]
-        reads = [Reduction("Sum", region.placed.tensor, field, region.taps) for region in self.scope.regions_read(first)]
+        reads = [
+            Reduction("Sum", region.placed.tensor, field, region.taps) for region in self.scope.regions_read(first)
+        ]
         parts = [self._reduction(reduction) for reduction in sorted(reads, key=lambda r: -r.sample.counts[0])]
-        for kind in dict.fromkeys(term.kind for term, _ in first.terms):
-            parts.append(self._group("Sum", field.map(partial(_terms_of_kind, kind))))
+        kinds = dict.fromkeys(term.kind for term, _ in first.terms)
+        parts += _widest_first(
+            partial(self._group, "Sum"), [field.map(partial(_terms_of_kind, kind)) for kind in kinds]
+        )
         bias = constant_of(field.map(lambda formula: formula.bias))
         if bias.shape or bias.value:
             parts.insert(1, bias)
@@ -71,6 +79,8 @@ class Lifter:
     def _nested(self, op: str, field: Field[Group]) -> Iterator[Callable[[], Tensor]]:
         first, lift = field.values[0][0][0], self._term if op == "Sum" else self.formula
         require(not (isinstance(first, Term) and first.op == "shared"), "it shares partial sums between elements")
+        if len(field.values) == 1 and (known := self._whole.get(frozenset(item for item, _ in field.values[0]))):
+            yield lambda: nested.over_all(op, known, field)
         if op == "Sum":
             yield lambda: products.of_activations(*nested.factors(field, self.scope))
         yield lambda: self._reduction(nested.anchored(op, field, self.scope, lift))
@@ -112,7 +122,7 @@ class Lifter:
         require(first.op != "unknown", "it uses a value that was never computed")
         known = first.op in OPERATORS or first.op in COMPARISONS or first.op in ("shared", "trunc")
         require(known, f"it does integer arithmetic ({first.op}) on its data, as a quantised model does")
-        args = [self.formula(field.map(partial(_argument, i))) for i in range(len(first.args))]
+        args = _widest_first(self.formula, [field.map(partial(_argument, i)) for i in range(len(first.args))])
         if first.op in COMPARISONS:
             return elementwise(COMPARISONS[first.op], *args, dtype=BOOL)
         if first.op in OPERATORS:
@@ -132,6 +142,13 @@ class Lifter:
         neutral = -np.inf if op == "Max" else np.inf
         bound = constant_of(field.map(lambda term: neutral if term.args[-1].bits is None else term.args[-1].bias))
         return reduce(partial(elementwise, op), parts if np.all(bound.value == neutral) else [*parts, bound])
+
+
+def _widest_first(lift: Callable[[Field], Tensor], fields: list[Field]) -> list[Tensor]:
+    """A softmax's denominator is known for a sum of its numerators only once those have been lifted."""
+    order = sorted(range(len(fields)), key=lambda i: fields[i].values[0] == fields[i].values[-1])
+    lifted = {i: lift(fields[i]) for i in order}
+    return [lifted[i] for i in range(len(fields))]
 
 
 def _truncated(x: Tensor) -> Tensor:

@@ -39,7 +39,10 @@ def factors(field: Field[Group], scope: Scope) -> list[Reduction]:
         return term.args[side].anchor
 
     regions = [scope.region(address(side, field.values[0][0][0])) for side in (0, 1)]
-    return [Reduction("Sum", r.placed.tensor, field, partial(_taps, r, partial(address, side))) for side, r in enumerate(regions)]
+    return [
+        Reduction("Sum", r.placed.tensor, field, partial(_taps, r, partial(address, side)))
+        for side, r in enumerate(regions)
+    ]
 
 
 def _own_reads(item: Formula | Term) -> list[int]:
@@ -81,18 +84,35 @@ def anchored(op: str, field: Field[Group], scope: Scope, lift: Lift) -> Reductio
     return Reduction(op, source, field, partial(_taps, region, address))
 
 
+def over_all(op: str, x: Tensor, field: Field[Group]) -> Tensor:
+    """The one group holds exactly the elements of `x`."""
+    weights = np.array([weight for _, weight in field.values[0]])
+    require(close(weights, weights[0]).all(), "the terms of one element have different weights")
+    attrs = {"axes": tuple(range(1, len(x.shape))), "keepdims": 1}
+    total = reshape(Tensor(f"Reduce{op}", (x,), (1,) * len(x.shape), attrs), (1, *field.shape))
+    return scaled(total, field.map(lambda group: group[0][1]))
+
+
 def stacked(op: str, field: Field[Group], lift: Lift) -> Tensor:
     """The terms of each element, in order of address, form one more axis."""
     count = len(field.values[0])
 
     def fetch(points: np.ndarray, deep: bool) -> list[Any]:
         groups = field.fetch(points[:, :-1], True)
-        if any(len(group) != count or not close(group[k][1], group[0][1]) for group, k in zip(groups, points[:, -1], strict=True)):
+        if any(
+            len(group) != count or not close(group[k][1], group[0][1])
+            for group, k in zip(groups, points[:, -1], strict=True)
+        ):
             raise Mismatch("its sums differ in length or weight")
         return [group[k][0] for group, k in zip(groups, points[:, -1].tolist(), strict=True)]
 
     x = lift(Field.sampled((*field.shape, count), fetch))
     last, mean = len(x.shape) - 1, op == "Sum" and close(field.values[0][0][1] * count, 1)
     attrs = {"axes": (last,), "keepdims": 1}
-    total = Tensor("ReduceMean" if mean else f"Reduce{op}", (expanded(x, resized(x.shape, last, count)),), resized(x.shape, last, 1), attrs)
+    total = Tensor(
+        "ReduceMean" if mean else f"Reduce{op}",
+        (expanded(x, resized(x.shape, last, count)),),
+        resized(x.shape, last, 1),
+        attrs,
+    )
     return scaled(reshape(total, x.shape[:-1]), field.map(lambda group: group[0][1] * (count if mean else 1)))

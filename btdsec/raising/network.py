@@ -13,6 +13,7 @@ from btdsec.raising import arrangements
 from btdsec.raising.elements import Elements
 from btdsec.raising.field import Mismatch
 from btdsec.raising.indices import on_indices
+from btdsec.raising.inlined import raise_inlined
 from btdsec.raising.kernel import Hypothesis, Output
 from btdsec.raising.layout import Layout
 from btdsec.raising.result import Kernel, Placed, Raised
@@ -32,7 +33,9 @@ def _shape(view: View) -> Shape:
 
 
 def _source(op: str, view: View, inputs: tuple[Tensor, ...] = ()) -> Placed:
-    return Placed(view.buffer, Tensor(op, inputs, (1, *_shape(view)), {}, view.buffer.dtype), Layout.plain(_shape(view)))
+    return Placed(
+        view.buffer, Tensor(op, inputs, (1, *_shape(view)), {}, view.buffer.dtype), Layout.plain(_shape(view))
+    )
 
 
 class _Network:
@@ -75,10 +78,15 @@ class _Network:
         if output.buffer.dtype != np.float32:
             raise Mismatch(f"it writes {output.buffer.dtype}, and only float32 results are recovered")
         arguments = list(zip(call.frame.addresses, call.inputs, strict=False))
-        fixed = [Segment(at, self._contents(v.buffer).view(np.uint8)) for at, v in arguments if v.buffer not in self.placed]
+        fixed = [
+            Segment(at, self._contents(v.buffer).view(np.uint8)) for at, v in arguments if v.buffer not in self.placed
+        ]
         constants = Memory([*fixed, *self.program.image.segments], summary.memory.address_bits)
         readings = [
-            [Region(at, placed) for placed in arrangements.for_input(self.placed[view.buffer], view.shape and _shape(view))]
+            [
+                Region(at, placed)
+                for placed in arrangements.for_input(self.placed[view.buffer], view.shape and _shape(view))
+            ]
             for at, view in arguments
             if view.buffer in self.placed
         ]
@@ -90,7 +98,9 @@ class _Network:
                 yield [(regions, layout) for layout in layouts]
 
         address = call.frame.addresses[len(call.inputs) + position]
-        return Placed(output.buffer, *Output(summary, address, [options[0] for options in readings], constants).explain(rounds))
+        return Placed(
+            output.buffer, *Output(summary, address, [options[0] for options in readings], constants).explain(rounds)
+        )
 
     def stored(self, view: View) -> Tensor:
         if view.buffer not in self.placed:
@@ -100,6 +110,8 @@ class _Network:
 
 
 def raise_network(program: Program, runner: Runner) -> Raised:
+    if program.inlined:
+        return raise_inlined(program)
     network = _Network(program, runner)
     inputs = tuple(placed.tensor for placed in network.placed.values())
     kernels = []

@@ -35,7 +35,10 @@ def over_axes(reduction: Reduction) -> Tensor:
     whole = np.ptp(coordinates[: taps.counts[0]], axis=0) > 0
     kept = np.where(whole, 0, coordinates)
     require((taps.counts == np.prod(source, where=whole)).all(), "it covers no whole axes")
-    require((kept == kept[taps.starts][taps.owner]).all() and len(set(taps.of(0))) == taps.counts[0], "it covers no whole axes")
+    require(
+        (kept == kept[taps.starts][taps.owner]).all() and len(set(taps.of(0))) == taps.counts[0],
+        "it covers no whole axes",
+    )
     x, factor = _reduced(reduction, reduction.source, tuple((np.flatnonzero(whole) + 1).tolist()))
     place = reduction.per_element(lambda t: flat(np.where(whole, 0, reduction.coordinates(t)[t.starts]), x.shape[1:]))
     return scaled(view_of(x, place), reduction.per_element(lambda t: t.common_weight() * factor))
@@ -91,11 +94,17 @@ def _pool(reduction: Reduction, geometry: tuple[Window, ...]) -> Tensor:
     ]
     if reduction.op == "Max":
         return Tensor("MaxPool", (x,), shape, options[0])
-    variants = [({**attrs, "count_include_pad": 1}, partial(_divisor, geometry, ends)) for attrs, (ends, _) in zip(options, edges, strict=True)]
+    variants = [
+        ({**attrs, "count_include_pad": 1}, partial(_divisor, geometry, ends))
+        for attrs, (ends, _) in zip(options, edges, strict=True)
+    ]
     variants.append(({**options[0], "count_include_pad": 0}, partial(_met, geometry)))
     taps = reduction.sample
     attrs, divisor = min(variants, key=lambda v: len(np.unique((taps.common_weight() * v[1](taps.points)).round(4))))
-    return scaled(Tensor("AveragePool", (x,), shape, attrs), reduction.per_element(lambda t: t.common_weight() * divisor(t.points)))
+    return scaled(
+        Tensor("AveragePool", (x,), shape, attrs),
+        reduction.per_element(lambda t: t.common_weight() * divisor(t.points)),
+    )
 
 
 def _slices(reduction: Reduction, geometry: tuple[Window, ...]) -> Tensor:

@@ -60,13 +60,15 @@ def dense(reduction: Reduction, constants: Memory) -> Tensor:
         require((pattern[position] == unshifted).all(), "its sums read unlike patterns")
         return position
 
-    sharing = weights.Sharing(math.prod(features), len(pattern), column, lambda at: np.ones((len(at), len(pattern)), bool))
+    def used(points: np.ndarray) -> np.ndarray:
+        return np.ones((len(points), len(pattern)), bool)
+
+    sharing = weights.Sharing(math.prod(features), len(pattern), lambda at: flat(at[:, own], features), column, used)
     column(reduction.sample)
     if operand.axes:
         sharing.row(reduction.at(along(base, {axis: [0, shape[axis] - 1] for axis in operand.axes})))
     cover = [along(base, {axis: np.arange(shape[axis]) for axis in own})]
     matrix = weights.matrix(reduction, sharing, cover, int(flat(base[own], features)), constants)
-    sharing.check(reduction.at(np.array(shape, int)[None] - 1), matrix[-1])
     x = operand.tensor([*operand.axes, None], pattern)
     product = Tensor("MatMul", (x, constant(matrix.T)), (*x.shape[:-1], len(matrix)))
     return arranged(product, [*operand.axes, *own], shape)

@@ -28,7 +28,9 @@ def linear_resize(reduction: Reduction) -> Tensor:
     axes = list(zip(taps.points[owner].T, np.unravel_index(cells % size, source), source, shape, strict=True))
     for mode, place in PLACES.items():
         shares = [np.maximum(1 - abs(np.clip(place(at, n, m), 0, n - 1) - read), 0) for at, read, n, m in axes]
-        if np.allclose(np.prod(shares, 0), weights, atol=1e-4) and np.allclose(np.bincount(owner, weights), 1, atol=1e-4):
+        if np.allclose(np.prod(shares, 0), weights, atol=1e-4) and np.allclose(
+            np.bincount(owner, weights), 1, atol=1e-4
+        ):
             attrs = {"mode": "linear", "coordinate_transformation_mode": mode}
             return Tensor("Resize", (reduction.source,), (1, *shape), attrs)
     raise Mismatch("it is no resizing")

@@ -91,7 +91,11 @@ class Spellings:
             curve = self._curve(terms, x)
         for known, spelling, old in self._known:
             finite = np.isfinite(curve) & np.isfinite(known)
-            if (old.kind, len(old.addresses) == 1) == (x.kind, len(x.addresses) == 1) and finite.mean() > 0.3 and np.allclose(curve[finite], known[finite], 1e-5, 1e-6):
+            if (
+                (old.kind, len(old.addresses) == 1) == (x.kind, len(x.addresses) == 1)
+                and finite.mean() > 0.3
+                and np.allclose(curve[finite], known[finite], 1e-5, 1e-6)
+            ):
                 return list(self._moved(spelling, old, x))
         if len(self._known) < WIDE:
             self._known.append((curve, terms, x))

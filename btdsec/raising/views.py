@@ -39,7 +39,9 @@ def expanded(x: Tensor, shape: Shape) -> Tensor:
 
 
 def gathered(x: Tensor, axis: int, indices: np.ndarray) -> Tensor:
-    return Tensor("Gather", (x, constant(indices, INDEX)), resized(x.shape, axis, len(indices)), {"axis": axis}, x.dtype)
+    return Tensor(
+        "Gather", (x, constant(indices, INDEX)), resized(x.shape, axis, len(indices)), {"axis": axis}, x.dtype
+    )
 
 
 def arranged(x: Tensor, axes: Sequence[int], shape: Shape) -> Tensor:
@@ -109,7 +111,10 @@ def _edge_padding(pick: np.ndarray, length: int) -> tuple[int, int, str] | None:
     extra = len(pick) - length
     for mode in ("reflect", "edge") if 0 < extra < 2 * length else ():
         for before in range(extra + 1):
-            if max(before, extra - before) < length and (np.pad(np.arange(length), (before, extra - before), mode) == pick).all():
+            if (
+                max(before, extra - before) < length
+                and (np.pad(np.arange(length), (before, extra - before), mode) == pick).all()
+            ):
                 return before, extra - before, mode
     return None
 

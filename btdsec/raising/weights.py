@@ -23,6 +23,7 @@ class Sharing:
 
     rows: int
     width: int
+    row_of: Callable[[np.ndarray], np.ndarray]  # per point
     column: Callable[[Taps], np.ndarray]  # of each term; raises Mismatch for one that has no place
     used: Callable[[np.ndarray], np.ndarray]  # per point, the columns that it should have terms for
 
@@ -46,7 +47,17 @@ def matrix(reduction: Reduction, sharing: Sharing, cover: list[np.ndarray], base
     """`cover` has, for each of some positions that together use every column, the points of all rows there."""
     if sharing.rows * sharing.width >= BY_VALUE_BELOW:
         with suppress(Mismatch):
-            return _by_address(reduction, sharing, cover, base, constants)
+            return _checked(reduction, sharing, _by_address(reduction, sharing, cover, base, constants))
+    return _checked(reduction, sharing, _by_value(reduction, sharing, cover))
+
+
+def _checked(reduction: Reduction, sharing: Sharing, weights: np.ndarray) -> np.ndarray:
+    others = reduction.field.spot_checks()
+    sharing.check(reduction.at(others), weights[sharing.row_of(others)])
+    return weights
+
+
+def _by_value(reduction: Reduction, sharing: Sharing, cover: list[np.ndarray]) -> np.ndarray:
     weights = np.zeros((sharing.rows, sharing.width), np.float32)
     step = max(CHUNK // 8 // sharing.width, 1)
     for points in cover:
@@ -56,7 +67,9 @@ def matrix(reduction: Reduction, sharing: Sharing, cover: list[np.ndarray], base
     return weights
 
 
-def _by_address(reduction: Reduction, sharing: Sharing, cover: list[np.ndarray], base: int, constants: Memory) -> np.ndarray:
+def _by_address(
+    reduction: Reduction, sharing: Sharing, cover: list[np.ndarray], base: int, constants: Memory
+) -> np.ndarray:
     """Whatever the packing, a weight lies at first[row] + relative[column]."""
     whole, some = reduction.at(np.array([points[base] for points in cover])), reduction.at(cover[0], deep=False)
     require(min(whole.origin.min(), some.origin.min()) >= 0, "its weights are computed")
@@ -72,8 +85,6 @@ def _by_address(reduction: Reduction, sharing: Sharing, cover: list[np.ndarray],
     scale = np.divide(np.bincount(some.owner, stored * some.weight), energy, np.ones(len(energy)), where=energy > 0)
     if not close(scale, 1, 1e-7).all():
         weights = weights * scale[:, None].astype(np.float32)
-    for row in {0, sharing.rows - 1}:
-        sharing.check(reduction.at(cover[0][row : row + 1]), weights[row])
     return weights
 
 

@@ -49,7 +49,9 @@ class Window:
     @property
     def after(self) -> int:
         """The padding at the end, equal to that at the start where that gives the same outputs."""
-        return self.before if 0 <= self.before - self.overhang < self.stride and self.before > 0 else max(self.overhang, 0)
+        return (
+            self.before if 0 <= self.before - self.overhang < self.stride and self.before > 0 else max(self.overhang, 0)
+        )
 
     @property
     def is_identity(self) -> bool:

@@ -12,6 +12,7 @@ NAMES = ("constant", "read", "unknown", "link", "gather", *OPERATIONS)
 CODES = {name: code for code, name in enumerate(NAMES)}
 CONSTANT, READ, UNKNOWN, LINK, GATHER = range(5)
 MAX_FOLDING_DEPTH = 64
+ALIASES = 1 << 48  # reads from here on stand for tensors that have had the same addresses at different times
 ALL_ONES = 0xFFFF_FFFF
 
 
@@ -72,6 +73,7 @@ class Dag:
 
     def _read(self, rows: np.ndarray, size: int) -> None:
         bits, known = self._constants.read(self.payload[rows], size)
+        known &= self.payload[rows] < ALIASES
         rows = rows[known]
         self.code[rows], self.origin[rows], self.payload[rows] = CONSTANT, self.payload[rows], bits[known]
 

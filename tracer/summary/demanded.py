@@ -1,12 +1,13 @@
 """Drops the bits of an integer that nothing looks at.
 
 Vector code packs the comparisons of many lanes into one word, then tests one bit of it. Left whole, that
-word would make each element's formula depend on its neighbours'.
+word would make each element's formula depend on its neighbours'. Likewise, a write to the low byte of a
+register would seem to depend on whatever the rest of it held.
 """
 
 from __future__ import annotations
 
-from btdsec.tracer.summary.values import DATA, Linear, Node, Value, add, apply, free, wrap
+from btdsec.tracer.summary.values import Linear, Node, Value, add, apply, wrap
 
 ALL = (1 << 64) - 1
 
@@ -20,8 +21,6 @@ class Demanded:
         bits &= ALL
         if isinstance(value, int) or not bits:
             return wrap(value & bits) if isinstance(value, int) else 0
-        if DATA not in free(value):
-            return value
         if (value, bits) not in self._done:
             self._done[value, bits] = self._sum(value, bits) if isinstance(value, Linear) else self._node(value, bits)
         return self._done[value, bits]

@@ -123,14 +123,20 @@ class Formulas:
                 tensors = set((-1 - np.unique(regions)).tolist())
             kind = self._kind(frozenset(tensors.union([term.kind for term in merged])))
             anchor = int(addresses[0]) if len(addresses) else ordered[0][0].anchor
-            self._known[key] = Formula(bias, addresses, weights, origins, ordered, kind, anchor, None, any([term.shares for term in merged]))
+            self._known[key] = Formula(
+                bias, addresses, weights, origins, ordered, kind, anchor, None, any([term.shares for term in merged])
+            )
         return self._known[key]
 
     def term(self, op: str, args: tuple[Formula, ...]) -> Term:
         if (op, args) not in self._known:
-            kinds = [arg.kind for arg in args]
-            kind = self._kind((op, frozenset(kinds) - {CONSTANT_KIND} if op in ("fmax", "fmin") else tuple(kinds)))
             anchor = next((arg.anchor for arg in args if arg.anchor), 0)
+            operands: Hashable = tuple([arg.kind for arg in args])
+            if op in ("fmax", "fmin"):
+                operands = frozenset([arg.kind for arg in args]) - {CONSTANT_KIND}
+            elif op == "gather":  # an address is evaluated, so how it is spelt does not matter
+                operands = int(np.searchsorted(self.bounds, anchor, "right"))
+            kind = self._kind((op, operands))
             self._known[op, args] = Term(op, args, kind, anchor, op == "shared" or any([arg.shares for arg in args]))
         return self._known[op, args]
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from btdsec.tracer.summary import carries, numeric
+from btdsec.tracer.summary.demanded import Demanded
 from btdsec.tracer.summary.guards import Guard
 from btdsec.tracer.summary.restored import restored
 from btdsec.tracer.summary.values import (
@@ -216,7 +217,7 @@ class Resolver:
     """Rewrites integers in terms of loop counters alone."""
 
     def __init__(self, address_bits: int) -> None:
-        self._bits = address_bits
+        self._bits, self._demanded = address_bits, Demanded()
         self._done: dict[Any, Value] = {}
 
     def __call__(self, value: Value) -> Value:
@@ -225,7 +226,10 @@ class Resolver:
             return add(self(Linear(value.terms, 0)), value.const)
         if value not in self._done:
             phis = [v.args[0] for v in free(value) if v is not DATA and v.op == "phi"]
-            self._done[value] = self(max(phis, key=lambda loop: len(loop.nest)).closed(value)) if phis else value
+            if phis:
+                self._done[value] = self(max(phis, key=lambda loop: len(loop.nest)).closed(value))
+            else:
+                self._done[value] = self._demanded(value) if DATA in free(value) else value
         return self._done[value]
 
     def address(self, value: Value) -> Value:

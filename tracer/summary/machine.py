@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from btdsec.tracer.errors import LimitError, UnsupportedError
+from btdsec.tracer.summary.demanded import Demanded
 from btdsec.tracer.summary.guards import Guard, Guards
 from btdsec.tracer.summary.loops import Loop, State
 from btdsec.tracer.summary.memory import HEAP, STACK, Memory, Site, Store
@@ -41,6 +42,7 @@ class Machine:
         self.stores: list[Store] = []
         self.loads: list[tuple[Node, Guard]] = []
         self._heap = HEAP.start
+        self._demanded = Demanded()
 
     def _initial(self, location: Any) -> Value:
         return Node("load", location, Site(None, 0, self.memory), 4) if type(location) is int else Node("undefined")
@@ -50,7 +52,7 @@ class Machine:
 
     def flags(self) -> Flags:
         current = self.state["flags"]
-        return lambda name: integer(project(_Condition(name), current))
+        return lambda name: self._demanded(integer(project(_Condition(name), current)))
 
     def allocate(self, size: int) -> int:
         start, self._heap = self._heap, self._heap + (size + 0x1FFF & -0x1000)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from btdsec.tracer.summary.demanded import Demanded
 from btdsec.tracer.summary.values import Node, Value, integer
 from btdsec.tracer.summary.words import high, project
 from btdsec.tracer.summary.writers import Writers
@@ -15,7 +14,6 @@ _PASSING = frozenset(["spill", "join", "high", "phi", "exit", "choice", "opaque"
 class Shortcuts:
     def __init__(self, writers: Writers, mask: int) -> None:
         self._writers, self._mask = writers, mask
-        self.demanded = Demanded()
         self._next: dict[Node, Value] = {}
         self._in_array: dict[int, bool] = {}
         self._accumulators: dict[Node, bool] = {}

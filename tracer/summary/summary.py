@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 
 import numpy as np
 
@@ -20,10 +18,10 @@ from btdsec.tracer.summary.reading import Reader
 from btdsec.tracer.summary.schedule import Schedule
 from btdsec.tracer.summary.sharing import unshared
 from btdsec.tracer.summary.shortcuts import Shortcuts
+from btdsec.tracer.summary.stages import Stage, Stages
 from btdsec.tracer.summary.sums import collapse
 from btdsec.tracer.summary.unfolding import Unfolding
-from btdsec.tracer.summary.values import DATA, free
-from btdsec.tracer.summary.writers import Family, Writers, split_offset
+from btdsec.tracer.summary.writers import Writers
 
 MAX_DEPTH = 200_000  # of one expression: a fully unrolled sum is as deep as it is long
 
@@ -60,37 +58,25 @@ class Summary:
         constants: Memory,
         make: Formulas,
         *,
-        during: range | None = None,
+        until: int | None = None,
+        aliases: np.ndarray | None = None,
         shallow: bool = False,
         expand: bool = False,
     ) -> list[Formula]:
-        """What the addresses hold at the end of `during`, in terms of what memory held at its start.
+        """What the addresses hold at the time `until`, or at the end, in terms of what memory held at the start.
 
+        A store with an alias is not looked into: a load of what it wrote is a read at that much higher an address.
         `shallow` keeps only the last iteration of each sum's loops: enough to tell where an element's weights lie.
         """
-        during = during or range(self.schedule.end)
         with _deep():
-            unfolding = Unfolding(self.writers, self._shortcuts, constants, since=during.start, shallow=shallow)
-            dag = unfolding.run(addresses, during.stop)
+            unfolding = Unfolding(self.writers, self._shortcuts, constants, aliases=aliases, shallow=shallow)
+            dag = unfolding.run(addresses, until or self.schedule.end)
             reader = Reader(dag, collapse(dag, expand=expand), make)
             return [unshared(reader.formula(root), make) for root in dag.roots.tolist()]
 
-    @cached_property
-    def readers(self) -> list[Family]:
-        grouped = defaultdict(list)
+    def stages(self, inputs: range, outputs: list[range]) -> list[Stage]:
         with _deep():
-            for load, guard in self._loads:
-                address, site, _ = load.args
-                base, offset = split_offset(self.schedule.resolve.address(address))
-                if DATA not in free(base):
-                    grouped[site.loop, base, self.schedule.conditions(site.loop, guard)].append(offset)
-        return [Family(self.schedule, *key, offsets, self.memory.mask) for key, offsets in grouped.items()]
-
-    def extent(self, start: int, limit: int) -> tuple[int, int]:
-        """How many bytes from `start` on, and below the address `limit`, the call reads and writes."""
-
-        def reach(families: list) -> int:
-            near = [family.addresses() for family in families if family.span[0] < limit and family.span[1] >= start]
-            return max([int(a[(a >= start) & (a < limit)].max(initial=start - 4)) + 4 - start for a in near], default=0)
-
-        return reach(self.readers), reach(self.writers.families)
+            stages = Stages(self.writers, self._shortcuts, self._loads, inputs, self.memory.mask).find(outputs)
+        self.writers.add_arrays([stage.span for stage in stages])
+        self._shortcuts = Shortcuts(self.writers, self.memory.mask)
+        return stages

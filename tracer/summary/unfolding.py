@@ -33,9 +33,11 @@ class _Rows:
 
 
 class Unfolding:
-    def __init__(self, writers: Writers, shortcuts: Shortcuts, memory: Memory, *, since: int, shallow: bool) -> None:
+    def __init__(
+        self, writers: Writers, shortcuts: Shortcuts, memory: Memory, *, aliases: np.ndarray | None, shallow: bool
+    ) -> None:
         self._writers, self._schedule, self._plain, self._memory = writers, writers.schedule, shortcuts, memory
-        self._since, self._shallow = since, shallow
+        self._aliases, self._shallow = aliases, shallow
         self._dag = dag.Builder()
         self._jobs: defaultdict[int, dict[tuple[Value, Loop | None], list[tuple[np.ndarray, np.ndarray]]]]
         self._jobs = defaultdict(dict)
@@ -126,7 +128,7 @@ class Unfolding:
         condition, a, b = node.args
         condition = self._schedule.resolve(condition)
         if DATA in free(condition):
-            return self._operation("select", (self._plain.demanded(condition), a, b), rows)
+            return self._operation("select", (condition, a, b), rows)
         first = np.not_equal(evaluate(condition, rows.env), 0)
         if first.all() or not first.any():
             return self._value(a if first.all() else b, rows)
@@ -180,7 +182,10 @@ class Unfolding:
         rows, addresses, times = (np.concatenate(column) for column in zip(*self._loads, strict=True))
         self._loads = []
         stores, written = self._writers.find(addresses, times)
-        found = np.flatnonzero((stores >= 0) & (written >= self._since))
+        found = np.flatnonzero(stores >= 0)
+        if self._aliases is not None:
+            cut, found = (found[(self._aliases[stores[found]] > 0) == wanted] for wanted in (True, False))
+            self._dag.link(rows[cut], self._dag.add(dag.READ, len(cut), addresses[cut] + self._aliases[stores[cut]], 4))
         families = self._writers.family_of[stores[found]]
         for index in np.unique(families):
             own = found[families == index]

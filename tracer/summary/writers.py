@@ -139,6 +139,9 @@ class Writers:
             self._effects[position] = value
         return self._effects[position]
 
+    def add_arrays(self, spans: list[range]) -> None:
+        self._arrays = np.concatenate([self._arrays, [(span.start, span.stop - 1) for span in spans]])
+
     def in_array(self, address: int) -> bool:
         """Whether a store at a computed address may hit this one, which the tracking of spills would miss."""
         return bool(((self._arrays[:, 0] <= address) & (address <= self._arrays[:, 1])).any())

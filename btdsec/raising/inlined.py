@@ -1,0 +1,133 @@
+"""Raises a network that is one function, a stage at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from btdsec.graph.ir import FLOAT, Graph, Tensor, in_order, reshape
+from btdsec.raising import arrangements, shapes
+from btdsec.raising.elements import Elements
+from btdsec.raising.field import Mismatch
+from btdsec.raising.kernel import Hypothesis, Output
+from btdsec.raising.layout import Layout
+from btdsec.raising.result import Kernel, Placed, Raised
+from btdsec.raising.scope import Region
+from btdsec.tracer.errors import LimitError, UnsupportedError
+from btdsec.tracer.program import Buffer, Program
+from btdsec.tracer.summary import summarise
+from btdsec.tracer.summary.dag import ALIASES
+from btdsec.tracer.summary.stages import Stage
+
+MAX_RESTARTS = 3
+PROBED_TERMS = 60_000
+
+
+class _Function:
+    def __init__(self, program: Program) -> None:
+        (self.call,), self.program = program.calls, program
+        views = (*self.call.inputs, *self.call.outputs)
+        spans = [
+            range(at, at + v.buffer.size * v.buffer.dtype.itemsize)
+            for at, v in zip(self.call.frame.addresses, views, strict=True)
+        ]
+        self.input = spans[0]
+        try:
+            self.summary = summarise(program.image, self.call.frame, (self.input,))
+            self.stages = self.summary.stages(self.input, spans[1:])
+        except (UnsupportedError, LimitError) as error:
+            where = self.call.frame.entry - program.image.base
+            raise type(error)(f"The function at {where:#x} cannot be recovered: {error}. Check target.entry.") from None
+
+    def raised(self, layout: Layout, *, final: bool) -> Raised | Layout:
+        """Or a better layout for the input, as soon as a layer shows one. The first layers may fit several."""
+        buffer = self.call.inputs[0].buffer
+        source = Tensor("Input", (), (1, *layout.digits), {}, buffer.dtype)
+        regions = [Region(self.input.start, Placed(buffer, layout.loaded(source), layout))]
+        aliases = np.zeros(len(self.summary.writers.stores), np.int64)
+        outputs = {
+            stage: view for stage, view in zip(self.stages[-len(self.call.outputs) :], self.call.outputs, strict=True)
+        }
+        kernels = []
+        for number, stage in enumerate(self.stages, 1):
+            own = outputs[stage].buffer if stage in outputs else Buffer(len(stage.span) // 4, FLOAT)
+            kernel, reread = self._kernel(stage, own, regions, aliases)
+            if not final and (better := _input_layout(regions[0].placed, reread)):
+                return better
+            kernels.append(kernel)
+            aliases[stage.stores] = number * ALIASES
+            regions.append(Region(number * ALIASES + stage.span.start, kernels[-1].outputs[0]))
+        results = []
+        for view, kernel in zip(outputs.values(), kernels[-len(outputs) :], strict=True):
+            placed = kernel.outputs[0]
+            shape = placed.layout.digits if view.shape is None else arrangements.without_batch(view.shape)
+            results.append(reshape(placed.layout.stored(placed.tensor), (1, *shape)))
+        return Raised(Graph((source,), tuple(results)), tuple(kernels))
+
+    def _kernel(
+        self, stage: Stage, buffer: Buffer, regions: list[Region], aliases: np.ndarray
+    ) -> tuple[Kernel, list[tuple[Placed, Layout]]]:
+        output = Output(self.summary, stage.span.start, regions, self.summary.memory, until=stage.time, aliases=aliases)
+        search = _Search(regions, buffer.size)
+        try:
+            placed, failure = Placed(buffer, *output.explain(search.rounds)), None
+        except (Mismatch, UnsupportedError, LimitError) as error:
+            unknown = Tensor("Unknown", (regions[-1].placed.tensor,), (1, buffer.size))
+            placed, failure, search.reread = Placed(buffer, unknown, Layout.plain((buffer.size,))), str(error), []
+        sources = {region.placed.tensor: region.placed for region in regions}
+        inputs = {sources[x]: None for step in in_order([placed.tensor], sources) for x in step.inputs if x in sources}
+        address = int(self.summary.where(stage.address or self.call.frame.entry), 16)
+        return Kernel(address, tuple(inputs), (placed,), failure=failure), search.reread
+
+
+class _Search:
+    """Hypotheses about the shapes of one stage's sources and result, the likeliest first."""
+
+    def __init__(self, regions: list[Region], size: int) -> None:
+        self._regions, self._size = regions, size
+        self.reread: list[tuple[Placed, Layout]] = []  # the sources that the latest hypothesis gives another layout
+
+    def rounds(self, elements: Elements) -> Iterator[list[Hypothesis]]:
+        probes = shapes.probes(self._size)
+        elements.at(probes[:1], True)
+        probes = probes[: max(8, PROBED_TERMS // (1 + elements.longest))]
+        formulas, placed = elements.at(probes, True), [region.placed for region in self._regions]
+        found = [shapes.windows(probes, formulas, region) for region in self._regions]
+        options = [
+            shapes.for_source(p.layout, own, settled=p.tensor.op != "Input")
+            for p, own in zip(placed, found, strict=True)
+        ]
+        for choice in range(max(map(len, options))):
+            layouts = [own[min(choice, len(own) - 1)] for own in options]
+            self.reread = [(p, layout) for p, layout in zip(placed, layouts, strict=True) if layout != p.layout]
+            readings = tuple(
+                replace(region, placed=arrangements.reread(region.placed, layout))
+                for region, layout in zip(self._regions, layouts, strict=True)
+            )
+            for layout in shapes.for_result(self._size, list(zip(layouts, found, strict=True))):
+                yield [(readings, layout)]
+
+
+def _input_layout(current: Placed, reread: list[tuple[Placed, Layout]]) -> Layout | None:
+    for placed, layout in reread:
+        if placed is current:
+            return layout
+        old = current.layout
+        if len(layout.shape) == len(old.shape) == 3 and placed.layout.shape[1:] == old.shape[1:] != layout.shape[1:]:
+            channels, rest = divmod(old.size, layout.shape[1] * layout.shape[2])
+            if channels and not rest:
+                shape = (channels, *layout.shape[1:])
+                return Layout.plain(shape) if old.is_plain else Layout(shape, (*shape[1:], channels), old.order)
+    return None
+
+
+def raise_inlined(program: Program) -> Raised:
+    function, view = _Function(program), program.inputs[0]
+    shape = (view.buffer.size,) if view.shape is None else arrangements.without_batch(view.shape)
+    result: Raised | Layout = Layout.plain(shape)
+    restarts = 0 if view.shape is None else MAX_RESTARTS
+    while isinstance(result, Layout):
+        result, restarts = function.raised(result, final=restarts == MAX_RESTARTS), restarts + 1
+    return result

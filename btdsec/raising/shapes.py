@@ -1,0 +1,137 @@
+"""Proposes shapes for buffers that have none, from where a sample of a result's elements read.
+
+Under the right shapes the reads of one element form a small box, and that box moves in step with the element.
+Proposals are only ranked here. Lifting accepts or rejects them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from btdsec.raising.field import unflat
+from btdsec.raising.layout import Layout
+from btdsec.raising.scope import Region
+from btdsec.tracer.summary.formula import Formula, Term
+
+PROBES = 96
+MAX_WINDOWS = 4  # per element
+
+
+@dataclass(frozen=True)
+class Window:
+    element: int  # an offset in the result
+    reads: np.ndarray  # offsets in one source
+
+
+def probes(size: int) -> list[int]:
+    drawn = np.random.default_rng(0).integers(0, size, PROBES).tolist()
+    return list(dict.fromkeys([size // 2, 0, size - 1, *drawn]))
+
+
+def _is_local(item: Formula | Term) -> bool:
+    if isinstance(item, Term):
+        return len(item.args) <= 3 and all(map(_is_local, item.args))
+    return len(item.addresses) + len(item.terms) <= 2 and all(_is_local(term) for term, _ in item.terms)
+
+
+def _read_sets(item: Formula | Term, seen: set[Formula | Term]) -> Iterator[np.ndarray]:
+    if item in seen:
+        return
+    seen.add(item)
+    inner = [term for term, _ in item.terms] if isinstance(item, Formula) else list(item.args)
+    if isinstance(item, Formula) and len(item.addresses):
+        yield item.addresses
+    if len(inner) > 3 or (isinstance(item, Term) and item.op in ("fmax", "fmin")):
+        yield np.array([part.anchor for part in inner if part.anchor and _is_local(part)], np.int64)
+    for part in inner[:MAX_WINDOWS]:
+        yield from _read_sets(part, seen)
+
+
+def windows(elements: Sequence[int], formulas: Sequence[Formula], region: Region) -> list[Window]:
+    """Per element, the largest set of reads that is not all of the source, if there is one."""
+    found, size = [], region.placed.buffer.size
+    for element, formula in zip(elements, formulas, strict=True):
+        sets = [
+            np.unique(reads[(reads >= region.address) & (reads < region.end)]) for reads in _read_sets(formula, set())
+        ]
+        reads = max([reads for reads in sets if len(reads) < size], key=len, default=())
+        if len(reads):
+            found.append(Window(element, (reads - region.address) // region.placed.buffer.dtype.itemsize))
+    return found
+
+
+def _divisors(number: int) -> list[int]:
+    small = [d for d in range(1, int(number**0.5) + 1) if number % d == 0]
+    return sorted({*small, *[number // d for d in small]})
+
+
+def _maps(size: int) -> Iterator[Layout]:
+    for channels in _divisors(size):
+        for height in _divisors(size // channels):
+            shape = (channels, height, size // channels // height)
+            yield Layout.plain(shape)
+            if 1 < channels < size:
+                yield Layout(shape, (*shape[1:], channels), (2, 0, 1))
+
+
+def _boxes(layout: Layout, found: Sequence[Window]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    counts = np.array([len(window.reads) for window in found])
+    coordinates = unflat(layout.indices(np.concatenate([window.reads for window in found])), layout.shape)
+    starts = np.cumsum(counts) - counts
+    return np.minimum.reduceat(coordinates, starts), np.maximum.reduceat(coordinates, starts), counts
+
+
+def _looseness(layout: Layout, found: Sequence[Window]) -> float:
+    """The area of the largest box, and a penalty for each one that no convolution or pool would read."""
+    low, high, counts = _boxes(layout, found)
+    extent = high - low + 1
+    width = int(extent[:, 0].max())
+    stray = (counts % extent[:, 0] != 0) | (low[:, 0] // width != high[:, 0] // width) | (layout.shape[0] % width != 0)
+    full = extent[:, 1:].max(0)
+    at_edge = (low[:, 1:] < full // 2 + 1) | (high[:, 1:] >= np.array(layout.shape[1:]) - full // 2 - 1)
+    clipped_inside = ((extent[:, 1:] < full) & ~at_edge).any(1)
+    return float(full.prod() * (1 + 100 * (stray | clipped_inside).mean()))
+
+
+def _oddness(layout: Layout) -> tuple[bool, float, bool]:
+    channels, height, width = layout.shape
+    return channels not in (1, 3), abs(np.log(height / width)), not layout.is_plain
+
+
+def for_source(current: Layout, found: Sequence[Window], *, settled: bool) -> list[Layout]:
+    """The best first. The current one stays, unless the reads speak against it."""
+    if not found or (settled and (len(current.shape) == 1 or max(len(window.reads) for window in found) == 1)):
+        return [current]
+    few = found[:: 1 + len(found[0].reads) // 400]
+    scored = {layout: _looseness(layout, few) for layout in _maps(current.size)}
+    if current in scored and (scored[current] <= 4 * min(scored.values()) or scored[current] == len(found[0].reads)):
+        scored[current] = 0
+    channels = current.shape[0] if len(current.shape) == 3 else None
+    ranked = sorted(scored, key=lambda layout: (scored[layout], layout.shape[0] != channels, *_oddness(layout)))
+    return list(dict.fromkeys([*ranked[:3], current]))
+
+
+def for_result(size: int, sources: Sequence[tuple[Layout, Sequence[Window]]]) -> list[Layout]:
+    maps = [(layout, found) for layout, found in sources if found and len(layout.shape) == 3]
+    same = [
+        layout for layout, found in sources if layout.size == size and found and max(len(w.reads) for w in found) == 1
+    ]
+    if not maps:
+        return [*same[:1], Layout.plain((size,))]
+    places = []
+    for layout, found in maps:
+        low, high, _ = _boxes(layout, found)
+        places.append((layout, np.array([window.element for window in found]), (low + high + 1)[:, 1:] / 2))
+
+    def lag(candidate: Layout) -> tuple[float, bool]:
+        """How far the boxes' centres are from moving in step with the elements."""
+        total = 0.0
+        for layout, elements, centres in places:
+            own = unflat(candidate.indices(elements), candidate.shape)[:, 1:] + 0.5
+            total += np.abs(own * np.array(layout.shape[1:]) / np.array(candidate.shape[1:]) - centres).mean()
+        return round(total, 6), candidate.is_plain != maps[0][0].is_plain
+
+    return [*sorted(_maps(size), key=lag)[:4], Layout.plain((size,))]
