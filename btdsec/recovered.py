@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -76,8 +77,10 @@ class Recovered:
 
     def write_model(self, folder: Path) -> None:
         """Write the three model files, and note the ONNX file's hash in `report`."""
-        self.report["model"]["sha256"] = export(self.graph).save(folder / "model.onnx")
-        lower(self.graph).save(folder)
+        with ThreadPoolExecutor(1) as pool:
+            digest = pool.submit(export(self.graph).save, folder / "model.onnx")
+            lower(self.graph).save(folder)
+        self.report["model"]["sha256"] = digest.result()
 
     def close(self) -> None:
         """Stop the binary. The next query starts it again."""

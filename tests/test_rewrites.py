@@ -179,6 +179,18 @@ def test_norms(shape, axes, gain, expected, centred):
     assert operators(simplified(add(y, weights(*gain)))) == expected
 
 
+def test_a_norm_after_a_bias_and_a_transpose():
+    x = transpose(add(source(6, 14), weights(6, 1)), (0, 2, 1))
+    d = sub(x, mean(x, 2))
+    graph = simplified(op("Div", d, op("Sqrt", add(mean(mul(d, d), 2), 1e-5))))
+    assert operators(graph) == ["Add", "Transpose", "LayerNormalization"]
+
+
+def test_reflections_on_two_axes_are_one_pad():
+    rows = pad(source(2, 5, 5), (0, 0, 1, 0), (0, 0, 1, 0), mode="reflect")
+    assert operators(simplified(pad(rows, (0, 0, 0, 2), (0, 0, 0, 2), mode="reflect"))) == ["Pad"]
+
+
 def test_what_only_resembles_a_norm_is_left_alone():
     x = source(6, 16)
     graph = simplified(op("Div", x, op("Sqrt", add(mean(mul(x, x), 2), 1e-5))))

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     import torch
 
 _LOWERINGS = FUNCTIONS | LAYERS
-_NESTED_WIDTH = 72
+_NESTED_WIDTH = 56
 _PROGRAM = '''"""A network that btdsec recovered from a binary.
 
 {ports}
@@ -134,7 +134,8 @@ class _Forward:
         if following is None:
             return True
         starts_a_layer = following.op in ("Conv", "ConvTranspose", "Linear", "Concat") or "Pool" in following.op
-        return tensor in following.inputs and not starts_a_layer and len(text) < _NESTED_WIDTH
+        only_a_view = tensor.op in ("Reshape", "Slice", "Transpose") and "self." not in text
+        return tensor in following.inputs and (only_a_view or not starts_a_layer) and len(text) < _NESTED_WIDTH
 
     def _free_variable(self) -> str:
         taken = set(self.live.values())

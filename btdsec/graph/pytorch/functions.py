@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+
 import numpy as np
 
 from btdsec.graph.ir import Tensor
@@ -22,7 +24,10 @@ def _unary(function: str) -> Lowering:
 
 
 def _infix(symbol: str) -> Lowering:
-    return lambda s, t: f" {symbol} ".join(map(s.operand, t.inputs))
+    products, sums = (ast.Mult, ast.Div, ast.MatMult), (ast.Add, ast.Sub)
+    left = (*products, *sums) if symbol in ("+", "-") else products if symbol in ("*", "/", "@") else ()
+    right = products if symbol in ("+", "-") else ()
+    return lambda s, t: f"{s.operand(t.inputs[0], left)} {symbol} {s.operand(t.inputs[1], right)}"
 
 
 def _divide(s: Scope, t: Tensor) -> str:

@@ -53,10 +53,13 @@ class Scope:
         """As `tensor`, but a scalar is a plain number."""
         return literal(tensor.value) if is_constant(tensor) and not tensor.shape else self.tensor(tensor)
 
-    def operand(self, tensor: Tensor) -> str:
-        """As `value`, in brackets where an operator or a method would otherwise bind to a part of it."""
+    def operand(self, tensor: Tensor, bare: tuple[type[ast.operator], ...] = ()) -> str:
+        """As `value`, in brackets if it is an operation, unless that is one of `bare`."""
         text = self.value(tensor)
-        loose = isinstance(ast.parse(text, mode="eval").body, ast.BinOp | ast.UnaryOp | ast.Compare)
+        top = ast.parse(text, mode="eval").body
+        loose = (
+            not isinstance(top.op, bare) if isinstance(top, ast.BinOp) else isinstance(top, ast.UnaryOp | ast.Compare)
+        )
         return f"({text})" if loose and not is_constant(tensor) else text
 
     def rows(self, tensor: Tensor, like: Tensor | None = None) -> str:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from btdsec.graph.ir import FLOAT, Graph, Tensor, constant, reshape, transpose
+from btdsec.graph.ir import FLOAT, Graph, Shape, Tensor, constant, reshape, transpose
 from btdsec.graph.ops import ARITHMETIC, MOVES, REDUCTIONS, along, is_constant, per_channel, scalar, with_constant
 from btdsec.graph.rewrites.arithmetic import scaled
 from btdsec.graph.rewrites.engine import Usage
@@ -90,10 +90,14 @@ def _norms(x: Tensor, axes: tuple[int, ...], inside: list[Tensor]) -> Iterator[T
     constants = list(dict.fromkeys(c for t in inside for c in t.inputs if is_constant(c)))
     added = [c for t in inside if t.op == "Add" and (c := scalar(t.inputs[1])) is not None and 0 < c < 0.5]
     vectors = [c.value for c in constants if scalar(c) is None]
-    if len(vectors) > 2 or (vectors and {t.shape for t in inside if t.op in MOVES or t is inside[-1]} != {x.shape}):
+    if len(vectors) > 2 or not all(_fits(vector.shape, x.shape) for vector in vectors):
         return
     for epsilon, affine in itertools.product(added or [0.0], itertools.permutations(vectors)):
         yield scaled(_norm(x, axes, epsilon), *(affine or [1]))
+
+
+def _fits(small: Shape, shape: Shape) -> bool:
+    return len(small) <= len(shape) and all(n in (1, m) for n, m in zip(small[::-1], shape[::-1], strict=False))
 
 
 def _norm(x: Tensor, axes: tuple[int, ...], epsilon: float) -> Tensor:

@@ -33,6 +33,9 @@ def merge_pads(t: Tensor, usage: Usage) -> Tensor | None:
         return x
     if _fill(t) is not None and _fill(t) == _fill(x) and min(*t.attrs["pads"], *x.attrs["pads"]) >= 0:
         return _padded(x.inputs[0], _amounts(t) + _amounts(x), t)
+    if x.op == "Pad" and _fill(t) is None and t.attrs["mode"] == x.attrs.get("mode"):
+        apart = not (_amounts(t).any(axis=0) & _amounts(x).any(axis=0)).any()
+        return _padded(x.inputs[0], _amounts(t) + _amounts(x), t) if apart else None
     return None
 
 
