@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from btdsec.graph.ir import FLOAT, Graph, Tensor, in_order, reshape
 from btdsec.raising import arrangements, shapes
 from btdsec.raising.elements import Elements
 from btdsec.raising.field import Mismatch
-from btdsec.raising.kernel import Hypothesis, Output
+from btdsec.raising.kernel import Explanation, Hypothesis, Output
 from btdsec.raising.layout import Layout
 from btdsec.raising.result import Kernel, Placed, Raised
 from btdsec.raising.scope import Region
@@ -70,44 +71,39 @@ class _Function:
         self, stage: Stage, buffer: Buffer, regions: list[Region], aliases: np.ndarray
     ) -> tuple[Kernel, list[tuple[Placed, Layout]]]:
         output = Output(self.summary, stage.span.start, regions, self.summary.memory, until=stage.time, aliases=aliases)
-        search = _Search(regions, buffer.size)
         try:
-            placed, failure = Placed(buffer, *output.explain(search.rounds)), None
+            found, failure = output.explain(partial(_rounds, regions, buffer.size)), None
         except (Mismatch, UnsupportedError, LimitError) as error:
             unknown = Tensor("Unknown", (regions[-1].placed.tensor,), (1, buffer.size))
-            placed, failure, search.reread = Placed(buffer, unknown, Layout.plain((buffer.size,))), str(error), []
+            found, failure = Explanation(unknown, Layout.plain((buffer.size,)), tuple(regions)), str(error)
+        placed = Placed(buffer, found.tensor, found.layout)
+        pairs = zip(regions, found.regions, strict=True)
+        reread = [(old.placed, new.placed.layout) for old, new in pairs if old.placed.layout != new.placed.layout]
         sources = {region.placed.tensor: region.placed for region in regions}
         inputs = {sources[x]: None for step in in_order([placed.tensor], sources) for x in step.inputs if x in sources}
         address = int(self.summary.where(stage.address or self.call.frame.entry), 16)
-        return Kernel(address, tuple(inputs), (placed,), failure=failure), search.reread
+        return Kernel(address, tuple(inputs), (placed,), failure=failure), reread
 
 
-class _Search:
+def _rounds(regions: list[Region], size: int, elements: Elements) -> Iterator[list[Hypothesis]]:
     """Hypotheses about the shapes of one stage's sources and result, the likeliest first."""
-
-    def __init__(self, regions: list[Region], size: int) -> None:
-        self._regions, self._size = regions, size
-        self.reread: list[tuple[Placed, Layout]] = []  # the sources that the latest hypothesis gives another layout
-
-    def rounds(self, elements: Elements) -> Iterator[list[Hypothesis]]:
-        probes = shapes.probes(self._size)
-        elements.at(probes[:1], True)
-        probes = probes[: max(8, PROBED_TERMS // (1 + elements.longest))]
-        formulas, placed = elements.at(probes, True), [region.placed for region in self._regions]
-        found = [shapes.windows(probes, formulas, region) for region in self._regions]
-        options = [
-            shapes.for_source(p.layout, own, settled=p.tensor.op != "Input")
-            for p, own in zip(placed, found, strict=True)
-        ]
-        for choice in range(max(map(len, options))):
-            layouts = [own[min(choice, len(own) - 1)] for own in options]
-            self.reread = [(p, layout) for p, layout in zip(placed, layouts, strict=True) if layout != p.layout]
-            readings = tuple(
-                replace(region, placed=arrangements.reread(region.placed, layout))
-                for region, layout in zip(self._regions, layouts, strict=True)
-            )
-            for layout in shapes.for_result(self._size, list(zip(layouts, found, strict=True))):
-                yield [(readings, layout)]
+    probes = shapes.probes(size)
+    elements.at(probes[:1], True)
+    probes = probes[: max(8, PROBED_TERMS // (1 + elements.longest))]
+    formulas = elements.at(probes, True)
+    found = [shapes.windows(probes, formulas, region) for region in regions]
+    options = [
+        shapes.for_source(region.placed.layout, own, settled=region.placed.tensor.op != "Input")
+        for region, own in zip(regions, found, strict=True)
+    ]
+    for choice in range(max(map(len, options))):
+        layouts = [own[min(choice, len(own) - 1)] for own in options]
+        readings = tuple(
+            replace(region, placed=arrangements.reread(region.placed, layout))
+            for region, layout in zip(regions, layouts, strict=True)
+        )
+        for layout in shapes.for_result(size, list(zip(layouts, found, strict=True))):
+            yield [(readings, layout)]
 
 
 def _input_layout(current: Placed, reread: list[tuple[Placed, Layout]]) -> Layout | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,13 +20,19 @@ from btdsec.tracer.summary.formula import Formula, Formulas
 from btdsec.tracer.summary.memory import Memory
 from btdsec.tracer.summary.summary import Summary
 
-AWKWARD = {"Transpose": 1, "Gather": 2}  # a sign that another layout may explain the kernel more simply
 Hypothesis = tuple[tuple[Region, ...], Layout]
 
 
-def _awkwardness(tensor: Tensor, known: Iterable[Tensor]) -> int:
-    steps = in_order([tensor], known)
-    return sum(AWKWARD.get(step.op, 0) for step in steps if step.inputs and step.inputs[0].op != "Constant")
+class Explanation(NamedTuple):
+    tensor: Tensor
+    layout: Layout
+    regions: tuple[Region, ...]  # as it reads them
+
+
+def _awkwardness(tensor: Tensor, known: Iterable[Tensor]) -> tuple[int, bool]:
+    """Its gathers, and whether it transposes: signs that another layout may explain the kernel more simply."""
+    ops = [step.op for step in in_order([tensor], known) if step.inputs and step.inputs[0].op != "Constant"]
+    return ops.count("Gather"), "Transpose" in ops
 
 
 class Output:
@@ -51,21 +57,23 @@ class Output:
         require(tensor.op != "Constant", "its result does not depend on its inputs")
         return expanded(tensor, (1, *layout.shape))
 
-    def explain(self, rounds: Callable[[Elements], Iterator[list[Hypothesis]]]) -> tuple[Tensor, Layout]:
-        """The simplest explanation in the first round of hypotheses that has one."""
-        failure = None
+    def explain(self, rounds: Callable[[Elements], Iterator[list[Hypothesis]]]) -> Explanation:
+        """The first of the simplest explanations. A later round of hypotheses is tried only to do without gathers."""
+        failure, found = None, []
         for elements in self.readings:
             for hypotheses in rounds(elements):
-                found = []
                 for regions, layout in hypotheses:
                     try:
                         tensor = self.lifted(elements, regions, layout)
                     except Mismatch as mismatch:
                         failure = failure or mismatch
                         continue
-                    found.append((_awkwardness(tensor, [region.placed.tensor for region in regions]), tensor, layout))
-                    if not found[-1][0]:
+                    awkwardness = _awkwardness(tensor, [region.placed.tensor for region in regions])
+                    found.append((awkwardness, Explanation(tensor, layout, regions)))
+                    if not any(awkwardness):
                         break
-                if found:
-                    return min(found, key=lambda entry: entry[0])[1:]
+                if any(not gathers for (gathers, _), _ in found):
+                    break
+            if found:
+                return min(found, key=lambda entry: entry[0])[1]
         raise failure or Mismatch("no shape fits its output")

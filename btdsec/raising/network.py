@@ -98,9 +98,8 @@ class _Network:
                 yield [(regions, layout) for layout in layouts]
 
         address = call.frame.addresses[len(call.inputs) + position]
-        return Placed(
-            output.buffer, *Output(summary, address, [options[0] for options in readings], constants).explain(rounds)
-        )
+        found = Output(summary, address, [options[0] for options in readings], constants).explain(rounds)
+        return Placed(output.buffer, found.tensor, found.layout)
 
     def stored(self, view: View) -> Tensor:
         if view.buffer not in self.placed:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from btdsec.tracer.summary.arithmetic import compute
+from btdsec.tracer.summary.arithmetic import INTEGER
 from btdsec.tracer.summary.values import Linear, Node, Value
 
 Environment = dict[Any, Any]  # counter -> array; it also keeps what has been evaluated under it
@@ -29,7 +29,7 @@ def evaluate(value: Value, env: Environment) -> Any:
     result = env.get(value)
     if result is None:
         special = _SPECIAL.get(value.op)
-        result = special(value, env) if special else compute(value.op, *[evaluate(arg, env) for arg in value.args])
+        result = special(value, env) if special else INTEGER[value.op](*[evaluate(arg, env) for arg in value.args])
         env[value] = result
     return result
 

@@ -163,6 +163,8 @@ class Writers:
                 queries = queries[which]
                 waiting.append((family, queries, member, clock, before[queries] - 1 - family.times[member]))
         for _ in range(MAX_RETREATS):
+            if not waiting:
+                break
             waiting = [again for search in waiting if (again := self._advance(store, time, *search))]
         return store, time
 
@@ -172,6 +174,8 @@ class Writers:
         clock = family.latest(fixed, limit)
         at = clock + family.times[member]
         keep = (fixed <= limit) & (at > time[queries])
+        if not keep.any():
+            return None
         queries, member, fixed, clock, at = queries[keep], member[keep], fixed[keep], clock[keep], at[keep]
         env = self.schedule.counters(family.loop, clock) if family.conditions else {}
         ran = holds(family.conditions, env, clock.shape)
