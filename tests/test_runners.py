@@ -105,9 +105,9 @@ def test_the_child_outlives_the_thread_that_first_used_it(program_of):
         assert runner.run(ONES)[0][0] == 2
 
 
-def test_an_unknown_instruction_points_to_inspect(tmp_path):
+def test_an_unknown_instruction_is_named(tmp_path):
     path = compile_c("void model(void) { __builtin_trap(); }", tmp_path / "m.so")
-    with start(bare_program(path)) as runner, pytest.raises(RunError, match=r"cannot execute.*inspect"):
+    with start(bare_program(path)) as runner, pytest.raises(RunError, match="cannot execute `ud2`"):
         runner.run(ONES)
 
 

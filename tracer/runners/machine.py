@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import Protocol
 
 from btdsec.tracer.errors import RunError, UnsupportedError
+from btdsec.tracer.instructions import decode, extensions
 from btdsec.tracer.limits import Limit
 from btdsec.tracer.program import Image
 
@@ -52,7 +54,11 @@ def bad_access(image: Image, counter: int, address: int) -> AccessError:
 
 
 def bad_instruction(image: Image, counter: int, processor: str) -> RunError:
+    # A program counter does not tell ARM code from Thumb.
+    found = [] if image.isa == "arm" else list(islice(decode(image, counter), 1))
+    needs = "".join(f" ({name})" for name in list(extensions(image.isa, found))[-1:])
+    what = f"`{found[0].mnemonic}`{needs}" if found else "the instruction"
     return RunError(
-        f"{processor} cannot execute the instruction at {counter - image.base:#x}. "
-        "`btdsec inspect` lists the extensions that the binary needs; use a machine that has them."
+        f"{processor} cannot execute {what} at {counter - image.base:#x}. "
+        "Use a machine that has this instruction, or a build for an older processor."
     )
