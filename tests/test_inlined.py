@@ -35,7 +35,7 @@ def test_layers_and_shapes_are_found(compiler, tmp_path):
     with btdsec.decompile(binary, entry="model") as recovered:
         assert recovered.input_shape == (1, 2, 13, 18)
         found = Counter(tensor.op for tensor in in_order(recovered.graph.outputs))
-        assert (found["Conv"], found["MaxPool"], found["Gemm"] + found["MatMul"]) == (1, 1, 1)
+        assert (found["Conv"], found["MaxPool"], found["Linear"]) == (1, 1, 1)
         expected = F.linear(pooled.flatten(1), weights["matrix"]).softmax(1)
         np.testing.assert_allclose(recovered.module(x), expected, rtol=1e-3)
 

@@ -113,4 +113,4 @@ def test_a_kernel_that_is_no_operator_is_named_and_the_others_are_reported(build
     with pytest.raises(UnsupportedError, match=r"0x[0-9a-f]+.*atanf"):
         btdsec.decompile(build(model, level="unfused"), output_dir=tmp_path / "run")
     assert not (tmp_path / "run/model.onnx").exists()
-    assert "Softmax" in (tmp_path / "run/report.html").read_text()
+    assert "ReduceSum" in (tmp_path / "run/report.html").read_text()

@@ -67,7 +67,9 @@ def _ascending(addresses: np.ndarray, weights: np.ndarray, origins: np.ndarray) 
     if not repeats.any():
         return addresses, weights, origins
     starts = np.flatnonzero(np.append(True, ~repeats | (origins[1:] != origins[:-1])))
-    return addresses[starts], np.add.reduceat(weights, starts), origins[starts]
+    weights = np.add.reduceat(weights, starts)
+    kept = (weights != 0) | (origins[starts] >= 0)
+    return addresses[starts[kept]], weights[kept], origins[starts[kept]]
 
 
 class Formulas:
@@ -104,6 +106,9 @@ class Formulas:
         merged: dict[Term, float] = {}
         for term, weight in terms:
             merged[term] = merged.get(term, 0) + weight
+        merged = {term: weight for term, weight in merged.items() if weight}
+        if len(addresses) > 1:
+            addresses, weights, origins = _ascending(addresses, weights, origins)
         if not merged and not len(addresses):
             return self.number(bias)
         if (
@@ -112,8 +117,6 @@ class Formulas:
             and [(term.op, weight) for term, weight in merged.items()] == [("shared", 1)]
         ):
             return next(iter(merged)).args[0]
-        if len(addresses) > 1:
-            addresses, weights, origins = _ascending(addresses, weights, origins)
         ordered = tuple(sorted(merged.items(), key=lambda item: (item[0].kind, item[0].anchor)))
         key = (bias, ordered, addresses.tobytes(), weights.tobytes())
         if key not in self._known:
@@ -146,4 +149,9 @@ class Formulas:
     def scaled(self, formula: Formula, factor: float) -> Formula:
         if formula.bits is not None:
             return self.number(formula.bias * factor)
-        return self.sum(0.0, [(formula.term or self.term("shared", (formula,)), factor)])
+        return self.sum(0.0, self.as_terms(formula, factor))
+
+    def as_terms(self, formula: Formula, factor: float) -> list[tuple[Term, float]]:
+        if len(formula.terms) == 1 and not formula.bias and not len(formula.addresses):
+            return [(formula.terms[0][0], factor * formula.terms[0][1])]
+        return [(self.term("shared", (formula,)), factor)]

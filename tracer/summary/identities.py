@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from btdsec.tracer.summary.arithmetic import COMPARISONS, INTEGER, REAL, compute
 from btdsec.tracer.summary.formula import Formula, Formulas
 
@@ -23,9 +25,30 @@ def simplified(make: Formulas, op: str, *args: Formula) -> Formula:
         args = tuple(sorted(args, key=_order))
     if all(arg.bits is not None for arg in args) and op != "gather":
         return make.constant(int(compute(op, *[arg.bits for arg in args])))
-    if op in ("fmul", "fdiv") and args[1].bits is not None:
-        return make.scaled(args[0], args[1].bias if op == "fmul" else float(1 / args[1].bias))
+    if op in ("fmul", "fdiv"):
+        return _product(make, op, *args)
     return (_on_bits(make, op, *args) if op in INTEGER or op == "itof" else None) or make.of(op, *args)
+
+
+def _factored(make: Formulas, formula: Formula) -> tuple[float, Formula]:
+    if len(formula.terms) != 1 or formula.bias or len(formula.addresses):
+        return 1.0, formula
+    return formula.terms[0][1], make.sum(0.0, [(formula.terms[0][0], 1.0)])
+
+
+def _product(make: Formulas, op: str, a: Formula, b: Formula) -> Formula:
+    """With these, the Newton steps after an exact reciprocal cancel."""
+    if b.bits is not None:
+        return make.scaled(a, b.bias if op == "fmul" else 1 / np.float64(b.bias))
+    (p, a), (q, b) = _factored(make, a), _factored(make, b)
+    if (p, q) != (1, 1):  # (p a)(q b) = pq (a b)
+        return make.scaled(simplified(make, op, a, b), p * q if op == "fmul" else p / q)
+    for x, y in ((a, b), (b, a)) if op == "fmul" else ():
+        if (quotient := y.matches("fdiv")) and quotient.args[1] is x:  # x (n / x) = n
+            return quotient.args[0]
+        if quotient and quotient.args[0].bits is not None:  # x (c / d) = c (x / d)
+            return make.scaled(make.of("fdiv", x, quotient.args[1]), quotient.args[0].bias)
+    return make.of(op, a, b)
 
 
 def _extreme(make: Formulas, op: str, args: tuple[Formula, ...]) -> Formula:

@@ -42,6 +42,8 @@ def call(name: str, interpreter: Interpreter) -> None:
         machine.guard = False
     elif plain in MATHS:
         isa.give_float(machine, MATHS[plain](isa.float_argument(machine, 0), isa.float_argument(machine, 1)))
+    elif f"{plain}f" in MATHS:
+        isa.give_double(machine, MATHS[f"{plain}f"](isa.double_argument(machine, 0), isa.double_argument(machine, 1)))
     elif name in IGNORED:
         isa.give(machine, 0)
     elif name in ALLOCATORS:

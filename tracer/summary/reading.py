@@ -56,7 +56,7 @@ class Reader:
             ):
                 late.append((inner.anchor, weight, -1))  # a read that an identity has uncovered
             else:
-                terms.append((inner.term or make.term("shared", (inner,)), weight))
+                terms += make.as_terms(inner, weight)
         columns = [self._dag.payload[rows[reads]], weights[reads], sums.origins[span][reads]]
         if late:
             columns = [np.append(column, extra) for column, extra in zip(columns, zip(*late, strict=True), strict=True)]

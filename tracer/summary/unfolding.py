@@ -13,6 +13,7 @@ import numpy as np
 
 from btdsec.tracer.errors import LimitError
 from btdsec.tracer.summary import dag
+from btdsec.tracer.summary.arithmetic import REAL
 from btdsec.tracer.summary.loops import Loop
 from btdsec.tracer.summary.memory import Memory
 from btdsec.tracer.summary.numeric import Environment, evaluate
@@ -21,6 +22,7 @@ from btdsec.tracer.summary.values import DATA, Linear, Node, Value, free
 from btdsec.tracer.summary.writers import StoreFamily, Writers, ranges
 
 MAX_OPERATIONS = 30_000_000  # in the formulas of one query
+_COMPUTED = frozenset(["exit", *REAL])
 REMEMBERED = 8  # evaluations of a node that a later one is compared with
 
 
@@ -39,6 +41,13 @@ class Unfolding:
         self._writers, self._schedule, self._plain, self._memory = writers, writers.schedule, shortcuts, memory
         self._aliases, self._shallow = aliases, shallow
         self._dag = dag.Builder()
+        # A result that is stored in a tensor may reach its next user in a register all the same.
+        stored = [] if aliases is None else [(writers.stores[i], int(aliases[i])) for i in np.flatnonzero(aliases)]
+        self._forwarded = {
+            value: (store, alias)
+            for store, alias in stored
+            if store.guard is True and type(value := shortcuts(store.value)) is Node and value.op in _COMPUTED
+        }
         self._jobs: defaultdict[int, dict[tuple[Value, Loop | None], list[tuple[np.ndarray, np.ndarray]]]]
         self._jobs = defaultdict(dict)
         self._loads: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
@@ -82,6 +91,9 @@ class Unfolding:
         return result
 
     def _compute(self, value: Any, rows: _Rows) -> np.ndarray:
+        if value in self._forwarded and (store := self._forwarded[value])[0].site.loop in rows.env:
+            addresses = evaluate(self._schedule.resolve.address(store[0].address), rows.env) & self._memory.mask
+            return self._dag.add(dag.READ, rows.count, addresses + store[1], 4)
         if type(value) is Node and value.op in _STRUCTURAL:
             return _STRUCTURAL[value.op](self, value, rows)
         if type(value) is not Node or value.reading is value:
