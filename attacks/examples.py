@@ -48,7 +48,7 @@ class Examples:
         arrays: dict[str, Any] = {field.name: stored.get(field.name) for field in fields(cls)}
         if not _whole(arrays):
             raise InputError(f"{path} lacks arrays, or they do not fit each other. Repeat the run that wrote it.")
-        return cls(**arrays | {"goal": str(arrays["goal"])})
+        return cls(str(arrays.pop("goal")), **arrays)
 
 
 def _whole(arrays: dict[str, Any]) -> bool:

@@ -42,6 +42,7 @@ def test_an_independent_judge_recognises_inverted_digits(digits, tmp_path, monke
 def test_kept_batch_norm_is_the_prior_on_a_colour_image_of_odd_size(build, tmp_path):
     torch.manual_seed(0)
     network = nn.Sequential(nn.Conv2d(3, 6, 3), nn.BatchNorm2d(6), nn.ReLU(), nn.Flatten(), nn.Linear(6 * 9 * 13, 3))
+    nn.init.uniform_(network[1].weight, 0.5, 2)
     network(torch.rand(8, 3, 11, 15))
     binary = build(network, (1, 3, 11, 15), level="unfused")
     result = run(tmp_path, "attack", binary, *QUICK, "attack.classes=[b,0]", "data.class_names=[a,b,c]")

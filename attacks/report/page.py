@@ -32,7 +32,7 @@ TITLES = {
 def templates() -> jinja2.Environment:
     pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True, trim_blocks=True)
     pages.filters |= {
-        "percent": lambda share, digits=0: "" if share is None else f"{share:.{digits}%}",
+        "percent": _percent,
         "png": lambda data: "data:image/png;base64," + base64.b64encode(data).decode(),
         "yaml": lambda value: yaml.safe_dump(value, sort_keys=False, allow_unicode=True, default_flow_style=None),
         "eps": eps_text,
@@ -68,6 +68,10 @@ def _gallery(examples: Examples, names: dict[str, str]) -> list[dict[str, Any]]:
             item |= {"clean": _png(examples.clean_images[row]), "difference": _png(difference), "gain": gain}
         shown.append(item)
     return shown
+
+
+def _percent(share: float | None, digits: int = 0) -> str:
+    return "" if share is None else f"{share:.{digits}%}"
 
 
 def _png(image: np.ndarray) -> bytes:

@@ -58,6 +58,8 @@ def parse(argv: list[str]) -> Command:
     parser = _parser()
     options = parser.parse_intermixed_args(argv or ["--help"])
     words, overrides = list(options.words), []
+    if options.cfg and "job" in words:  # as Hydra's own option is written
+        words.remove("job")
     if words and words[0] in TASKS:
         task = words.pop(0)
         overrides.append(f"task={task}")
@@ -116,6 +118,8 @@ def _override(word: str, multirun: bool) -> str:
     prefix, key, value = match.groups()
     if key in GROUPS:
         return f"~{key}" if value == "null" else f"{key}={value}"
+    if key in ("hydra.run.dir", "hydra.sweep.dir"):
+        raise InputError(f"btdsec does not use {key}. Set output_dir instead.")
     if key.startswith("hydra") or "/" in key or "@" in key:
         return word
     if key in PATHS or (key == "data.class_names" and not value.startswith("[")):

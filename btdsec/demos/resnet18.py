@@ -38,4 +38,4 @@ def crops(count: int) -> np.ndarray:
         side = rng.uniform(0.55, 1) * min(photograph.size)
         left, top = rng.uniform(0, np.subtract(photograph.size, side))
         images.append(photograph.resize((SIDE, SIDE), Image.Resampling.BILINEAR, (left, top, left + side, top + side)))
-    return np.stack(images)
+    return np.array(images)

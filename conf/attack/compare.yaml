@@ -8,4 +8,4 @@ name: compare
 kind: comparison
 eps: [1/255, 2/255, 4/255]
 query:
-  queries: 200
+  queries: 100
