@@ -12,6 +12,14 @@ from btdsec.tracer.summary.values import Linear, Node, Value, add, apply, wrap
 ALL = (1 << 64) - 1
 
 
+def _compared(op: str, args: tuple[Value, ...]) -> int:
+    """The bits that decide a comparison: x < 2^k and 2^k - 1 < x ignore the low k, and x < 0 all but the sign."""
+    if op == "zero":
+        return ALL
+    bound = args[1] if isinstance(args[1], int) else args[0] + 1 if isinstance(args[0], int) else 1
+    return -(bound & -bound) if bound else 1 << 63 if op == "lt" else ALL
+
+
 class Demanded:
     def __init__(self) -> None:
         self._done: dict[tuple[Value, int], Value] = {}
@@ -41,7 +49,7 @@ class Demanded:
         if op == "select":
             return apply(op, self(args[0]), self(args[1], bits), self(args[2], bits))
         if op in ("zero", "lt", "ltu"):
-            return apply(op, *[self(arg) for arg in args]) if bits & 1 else 0
+            return apply(op, *[self(arg, _compared(op, args)) if not isinstance(arg, int) else arg for arg in args]) if bits & 1 else 0
         if op not in ("and", "zext", "sext", "shr") or not isinstance(args[1], int):
             return node
         x, number = args

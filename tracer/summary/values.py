@@ -208,6 +208,13 @@ def integer(value: Value) -> Value:
     return value.reading
 
 
+def _high(pair: Value) -> Value:
+    while isinstance(pair, Node) and pair.op == "spill":
+        pair = pair.args[1]
+    # An upper word that is known stays known, whatever lay beside it.
+    return zext(pair.args[1], 32) if isinstance(pair, Node) and pair.op == "join" else apply("shr", pair, 32)
+
+
 def _deposit(word: Value, value: Value, shift: int, bits: int) -> Value:
     return apply("or", apply("and", word, wrap(~(((1 << bits) - 1) << shift))), apply("shl", zext(value, bits), shift))
 
@@ -220,7 +227,7 @@ _READINGS: dict[str, Callable[..., Value | None]] = {
     "choice": lambda condition, a, b: apply("select", condition, a, b),
     "bitwise": apply,
     "join": lambda low, high: add(zext(low, 32), high, 1 << 32),
-    "high": lambda value: apply("shr", value, 32),
+    "high": _high,
     "field": lambda value, shift, bits: zext(apply("shr", value, shift), bits),
     "deposit": _deposit,
 }
