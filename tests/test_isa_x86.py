@@ -13,13 +13,13 @@ import pytest
 from isa_model import Model, answers, floats, integers, same_floats, segment
 
 from btdsec.tracer.isa import x86
-from btdsec.tracer.isa.x86 import scalar, shuffles, vector
+from btdsec.tracer.isa.x86 import doubles, scalar, shuffles, vector
 
 FEATURES = set(Path("/proc/cpuinfo").read_text().split()) if platform.machine() == "x86_64" else set()
 pytestmark = pytest.mark.skipif(not {"avx2", "fma", "bmi2"} <= FEATURES, reason="needs an x86-64 host with AVX2")
 
 CODE, DATA = 0x1000, 0x1000_0000
-GENERAL = "rax rcx rdx rbx rsp rbp rsi rdi r8 r9 r10 r11 r12 r13 r14 r15".split()
+GENERAL = ["rax", "rcx", "rdx", "rbx", "rsp", "rbp", "rsi", "rdi", "r8", "r9", "r10", "r11", "r12", "r13", "r14", "r15"]
 LANES = [f"v{n}.{k}" for n in range(16) for k in range(8)]
 STATE = np.dtype(
     [
@@ -34,7 +34,7 @@ STATE = np.dtype(
 # These would upset the harness. The compiled kernels of test_isa_kernels.py use them.
 CONTROL = {"push", "pop", "call", "ret", "jmp", "leave"}
 PARITY = {f"{name}{n}p" for name in ("j", "set", "cmov") for n in ("", "n")}  # modelled only after comparing floats
-ONLY_AVX512 = set("pabsq pmaxsq pmaxuq pminsq pminuq pmullq psllvw psrlvw psravw psravq psraq".split())
+ONLY_AVX512 = re.compile(r"p(abs|m(ax|in)[su]|mull|srav?)q|ps(ll|rl|ra)vw")
 FLOAT = re.compile(
     r"v?(h?(add|sub)|mul|div|max|min|cmp|sqrt|rcp|rsqrt|round|fn?m|u?comi|cvtt?[ps]s2)\w*?([ps]s|si|dq)$"
 )
@@ -76,6 +76,8 @@ def is_comparable(mnemonic, text, code):
         or mnemonic in CONTROL | PARITY
         or re.search(r"\b(r|e)?spl?\b|\b[c-gs]s\b|\bk\d", text)
     ):
+        return False
+    if mnemonic.removeprefix("v") in doubles.HANDLERS:  # they are rounded to floats; see test_isa_kernels.py
         return False
     if mnemonic[0] == "j":
         return len(code) == 2 and code[1] == 1
@@ -177,7 +179,9 @@ def test_instructions_do_what_this_processor_does(outcomes):
 def missing(outcomes):
     compared = {mnemonic for mnemonic, _, _ in outcomes}
     packed = {name for name in (*shuffles.HANDLERS, *vector.HANDLERS) if not {name, f"v{name}"} & compared}
-    return (set(scalar.HANDLERS) - compared - CONTROL - PARITY) | (packed - ONLY_AVX512)
+    return (set(scalar.HANDLERS) - compared - CONTROL - PARITY) | {
+        name for name in packed if not ONLY_AVX512.fullmatch(name)
+    }
 
 
 def test_every_mnemonic_is_compared(outcomes):

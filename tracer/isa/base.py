@@ -9,6 +9,7 @@ from enum import Enum, auto
 from typing import Any
 
 from btdsec.tracer.errors import UnsupportedError
+from btdsec.tracer.isa.doubles import narrowed, widened
 from btdsec.tracer.program import Image
 from btdsec.tracer.summary.machine import Machine
 from btdsec.tracer.summary.values import Value
@@ -93,6 +94,16 @@ class InstructionSet(ABC):
 
     @abstractmethod
     def give_float(self, machine: Machine, result: Value) -> None: ...
+
+    @abstractmethod
+    def double_words(self, position: int) -> tuple[str, str]:
+        """The registers of an argument that is a double. The first's also take the result."""
+
+    def double_argument(self, machine: Machine, position: int) -> Value:
+        return narrowed([machine.state[name] for name in self.double_words(position)])[0]
+
+    def give_double(self, machine: Machine, result: Value) -> None:
+        machine.state.update(zip(self.double_words(0), widened([result]), strict=True))
 
     @abstractmethod
     def leave(self, machine: Machine) -> None:

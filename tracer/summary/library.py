@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 MATHS: dict[str, Callable[..., Value]] = {
     **{
         f"{op}f": (lambda x, y, op=op: Node(op, x))
-        for op in "exp log tanh erf sqrt sin cos floor ceil trunc rint".split()
+        for op in ["exp", "log", "tanh", "erf", "sqrt", "sin", "cos", "floor", "ceil", "trunc", "rint"]
     },
     "nearbyintf": lambda x, y: Node("rint", x),
     "roundevenf": lambda x, y: Node("rint", x),
@@ -40,6 +40,9 @@ def call(name: str, interpreter: Interpreter) -> None:
     plain = name.removeprefix("__").removesuffix("_finite")
     if name in FATAL:
         machine.guard = False
+    elif plain == "fmaf":
+        a, b, c = (isa.float_argument(machine, i) for i in range(3))
+        isa.give_float(machine, Node("fadd", Node("fmul", a, b), c))
     elif plain in MATHS:
         isa.give_float(machine, MATHS[plain](isa.float_argument(machine, 0), isa.float_argument(machine, 1)))
     elif f"{plain}f" in MATHS:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import capstone
@@ -10,7 +11,7 @@ from btdsec.tracer.isa import conditions
 from btdsec.tracer.isa.aarch64 import scalar
 from btdsec.tracer.isa.aarch64.syntax import parse
 from btdsec.tracer.isa.arm_shared import core, floats, integers, shuffles
-from btdsec.tracer.isa.arm_shared.operands import Address, Immediate, Vector
+from btdsec.tracer.isa.arm_shared.operands import Address, Immediate, Vector, as_floats
 from btdsec.tracer.isa.base import Flow, Handler, Instruction
 from btdsec.tracer.program import Image
 from btdsec.tracer.summary.machine import Machine
@@ -33,16 +34,15 @@ _BARE: dict[str, tuple[Handler, Flow]] = {
     **dict.fromkeys(("ret", "retaa", "retab"), (lambda m, i: None, Flow.RETURN)),
     **dict.fromkeys(("brk", "udf"), (core.trap, Flow.RETURN)),
 }
+_WIDE_INTEGERS = re.compile(r"fcm(eq|[gl])|fac|fcvt.[su] [^wx]|.cvtf \S+ [^wx]")  # in 64-bit lanes, beside doubles
 WINDOW = 1024  # bytes decoded at once
 
 
 def _handler(mnemonic: str, operands: tuple[Any, ...]) -> Handler:
     if mnemonic in FLOAT:
-        if any(isinstance(operand, Vector) and operand.bits != 32 for operand in operands):
-            raise ValueError("only single precision is modelled")
         return FLOAT[mnemonic]
     if mnemonic == "fmov" and any(operand.bits == 16 for operand in operands):
-        raise ValueError("only single precision is modelled")
+        raise ValueError("half precision is not modelled")
     return (VECTOR if any(isinstance(x, Vector | tuple) for x in operands[:2]) else scalar.HANDLERS)[mnemonic]
 
 
@@ -53,6 +53,8 @@ def _instruction(address: int, size: int, mnemonic: str, text: str) -> Instructi
         operands = parse(text)
         if mnemonic.startswith("ldr") and isinstance(operands[-1], Immediate):  # a literal
             operands = (operands[0], Address(operands[1]))
+        if mnemonic in FLOAT:
+            operands = as_floats(operands, allows_doubles=not _WIDE_INTEGERS.match(f"{mnemonic} {text}"))
         instruction = Instruction(address, address + size, mnemonic, operands, _handler(mnemonic, operands))
     except (KeyError, ValueError, AttributeError):
         return Instruction.unknown(address, f"{mnemonic} {text}")
@@ -85,6 +87,9 @@ class Isa(core.CallStandard):
 
     def float_argument(self, machine: Machine, position: int) -> Value:
         return machine.state[f"v{position}.0"]
+
+    def double_words(self, position: int) -> tuple[str, str]:
+        return f"v{position}.0", f"v{position}.1"
 
     def give_float(self, machine: Machine, result: Value) -> None:
         machine.state["v0.0"] = result

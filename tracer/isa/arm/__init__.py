@@ -27,6 +27,7 @@ _TRAPS = ("udf", "bkpt", "trap")
 _NAMES = {*scalar.HANDLERS, *vector.NAMES, *_SHIFTS, *_SYNONYMS, *_HINTS, *_TRAPS}
 _TWO_SOURCES = {name + s for name in (*core.ARITHMETIC, *core.LOGIC, "mul") for s in ("", "s")} | set(_SHIFTS)
 _ROTATING = _TWO_SOURCES | {"mov", "movs", "mvn", "mvns", "cmp", "cmn", "tst", "teq"}  # they take "#byte, #rotation"
+_MAY_NAME_PC = _ROTATING | {"ldr", "addw", "subw"}
 _IT = re.compile("it[te]*")
 _LEAVES = re.compile(r"(b|bl|bx|blx|tb[bh])(\.w)? |(pop|ldm)(\.w)? .*pc|(ldr|mov|add)(\.w)? pc")
 _RETURNS = re.compile(r"bx lr|mov pc, lr|ldr pc, \[sp\], .*|(pop|ldm\w*) .*pc\}")
@@ -47,7 +48,7 @@ def _general(name: str, text: str, pc: int) -> tuple[str, tuple[Any, ...]]:
         operands = (*operands[:-2], Immediate(rotated))
     if name in _SHIFTS:
         name, operands = _SHIFTS[name], (operands[0], Shifted(operands[1], name[:3], operands[2]))
-    if text.startswith("pc,") and not name.startswith(("st", "cm", "tst", "teq")):
+    if text.startswith("pc,") and name not in ("cmp", "cmn", "tst", "teq"):
         operands = (_PC, *operands[1:])
     return _SYNONYMS.get(name, name), operands
 
@@ -66,6 +67,8 @@ def _unconditional(address: int, size: int, name: str, suffix: str, text: str) -
         return Instruction(address, following, name, (), lambda m, i: None)
     if name in _TRAPS:
         return Instruction(address, following, name, (), core.trap, Flow.RETURN)
+    if name not in _MAY_NAME_PC and "pc" in text and "pc" in re.sub(r"\[.*\]|\{.*\}", "", text):
+        raise ValueError("the manual leaves this use of the program counter open")
     pc = address + (3 if thumb else 8)
     if name in vector.NAMES:
         handler, operands = vector.decode(name, suffix, text, pc if "pc" in text else 0)
@@ -147,6 +150,9 @@ class Isa(core.CallStandard):
 
     def float_argument(self, machine: Machine, position: int) -> Value:
         return machine.state[self._floats[position]]
+
+    def double_words(self, position: int) -> tuple[str, str]:
+        return self._floats[2 * position], self._floats[2 * position + 1]
 
     def give_float(self, machine: Machine, result: Value) -> None:
         machine.state[self._floats[0]] = result

@@ -97,8 +97,8 @@ def _move_top(m: Machine, i: Instruction) -> None:
 def multiple(method: str, *, up: bool, skip: int = 0) -> Handler:
     """Load or store a list of registers, above or below the base, with `skip` bytes added to each address."""
 
-    def execute(m: Machine, i: Instruction) -> Value | None:
-        base, registers = i.operands if len(i.operands) == 2 else (STACK, *i.operands)
+    def execute(m: Machine, i: Instruction) -> None:
+        base, registers = i.operands[0] if len(i.operands) == 2 else STACK, i.operands[-1]
         pointer = base.base if isinstance(base, Address) else base
         start, size = pointer.read(m), registers[0].size
         end = add(start, size * len(registers), 1 if up else -1)
@@ -106,7 +106,6 @@ def multiple(method: str, *, up: bool, skip: int = 0) -> Handler:
             getattr(register, method)(m, add(start if up else end, skip + k * size))
         if isinstance(base, Address):
             pointer.write(m, end)
-        return None
 
     return execute
 

@@ -51,7 +51,8 @@ def _operand(text: str, bits: int, pc: int) -> Any:
     if text[0] == "[":
         base, *rest = text.strip("[]!").split(", ")
         register = Immediate(pc & -4) if base == "pc" else REGISTERS[base.partition(":")[0]]
-        return Address(register, *(_offset(rest, pc) if rest else (None, 1)), writes_back=text[-1] == "!")
+        offset, sign = _offset(rest, pc) if rest else (None, 1)
+        return Address(register, offset, sign, writes_back=text[-1] == "!")
     if text[-1] == "!":
         return Address(REGISTERS[text[:-1]], writes_back=True)
     if match := _VECTOR.fullmatch(text):

@@ -7,7 +7,7 @@ from typing import Any
 from btdsec.tracer.isa.arm import scalar
 from btdsec.tracer.isa.arm.syntax import parse
 from btdsec.tracer.isa.arm_shared import core, floats, integers, shuffles
-from btdsec.tracer.isa.arm_shared.operands import Address, Immediate, Vector
+from btdsec.tracer.isa.arm_shared.operands import Address, Immediate, Vector, as_floats
 from btdsec.tracer.isa.base import Handler, Instruction
 from btdsec.tracer.summary.machine import Machine
 from btdsec.tracer.summary.words import choice
@@ -35,7 +35,11 @@ def _both(name: str) -> Handler:
 
 
 def _select(condition: str) -> Handler:
-    return lambda m, i: i.operands[0].put(m, [choice(m.flags()(condition), *[x.words(m)[0] for x in i.operands[1:]])])
+    def execute(m: Machine, i: Instruction) -> None:
+        target, a, b = i.operands
+        target.assign(m, [choice(m.flags()(condition), a.lanes(m)[0], b.lanes(m)[0])])
+
+    return execute
 
 
 def _compare(m: Machine, i: Instruction) -> None:
@@ -160,11 +164,15 @@ def _structures(name: str, text: str, operands: tuple[Any, ...]) -> tuple[Handle
 def decode(name: str, suffix: str, text: str, pc: int) -> tuple[Handler, tuple[Any, ...]]:
     if f"{name}.{suffix}" in FLOAT:
         return FLOAT[f"{name}.{suffix}"], parse(text, (32,), pc)
+    if "f64" in suffix and name != "vmov":
+        single = f"{name}.{suffix.replace('f64', 'f32')}"
+        handler = floats.HANDLERS["fcvt"] if single == "vcvt.f32.f32" else FLOAT[single]
+        return handler, as_floats(parse(text, (64,), pc), allows_doubles=name[:4] != "vcvt" or "#" not in text)
     if (name, text) == ("vmrs", "apsr_nzcv, fpscr"):
         return _copy_flags, ()
     kind, bits = suffix.rstrip("0123456789"), int(suffix.lstrip("isuf") or 32)
     if kind == "f" and bits == 16:
-        raise ValueError("only single precision is modelled")
+        raise ValueError("half precision is not modelled")
     handler = TYPED[f"{name}.{kind}"]
     operands = parse(text, tuple([bits * half // 2 for half in _HALVES.get(name, (2,))]), pc)
     if isinstance(operands[0], tuple) and isinstance(operands[-1], Address):

@@ -1,4 +1,4 @@
-"""Single-precision arithmetic, scalar and vector."""
+"""Floating-point arithmetic, scalar and vector."""
 
 from __future__ import annotations
 
@@ -98,6 +98,7 @@ HANDLERS: dict[str, Handler] = {
     **{f"{name}p": pairwise(lane) for name, lane in _BINARY.items()},
     **{f"{name}v": across(lane) for name, lane in _BINARY.items() if name != "fadd"},
     **{op: lanewise(partial(Node, op)) for op in ("fsub", "fdiv", "fneg", "fabs")},
+    **dict.fromkeys(("fcvt", "fcvtl", "fcvtl2", "fcvtn", "fcvtn2"), lanewise(lambda x: x)),
     "fmul": lanewise(_times),
     "fnmul": lanewise(lambda a, b: Node("fneg", _times(a, b))),
     "fabd": lanewise(lambda a, b: Node("fabs", Node("fsub", a, b))),

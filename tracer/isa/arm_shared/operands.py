@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from btdsec.tracer.isa.doubles import narrowed, widened
 from btdsec.tracer.isa.lanes import Words, pack, split
 from btdsec.tracer.summary.machine import Machine
 from btdsec.tracer.summary.values import Value, add, apply, sext, sub, wrap, zext
@@ -158,6 +159,25 @@ class Vector:
             m.store(address, self.size, self.lanes(m)[0])
         else:
             m.store_words(address, self.words(m))
+
+
+class Doubles(Vector):
+    """Lanes that an instruction computes with in double precision."""
+
+    def lanes(self, m: Machine) -> list[Value]:
+        return narrowed(self.words(m))
+
+    def assign(self, m: Machine, lanes: list[Value]) -> None:
+        self.put(m, widened(lanes))
+
+
+def as_floats(operands: tuple[Any, ...], *, allows_doubles: bool) -> tuple[Any, ...]:
+    widths = {operand.bits for operand in operands if isinstance(operand, Vector)}
+    if widths <= {32}:
+        return operands
+    if not allows_doubles or not widths <= {32, 64}:
+        raise ValueError("this precision is not modelled")
+    return tuple([Doubles(**vars(x)) if isinstance(x, Vector) and x.bits == 64 else x for x in operands])
 
 
 def concatenated(vectors: tuple[Vector, ...]) -> Vector:

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 import capstone
 
 from btdsec.tracer.isa.base import Flow, Instruction, InstructionSet
-from btdsec.tracer.isa.x86 import avx512, masks, scalar, shuffles, vector
+from btdsec.tracer.isa.x86 import avx512, doubles, masks, scalar, shuffles, vector
 from btdsec.tracer.isa.x86.operands import Immediate, Register, parse
 from btdsec.tracer.program import Image
 from btdsec.tracer.summary.machine import Machine
 from btdsec.tracer.summary.values import Value
 
 ARGUMENTS = ("rdi", "rsi", "rdx", "rcx", "r8", "r9")
-_PACKED = shuffles.HANDLERS | vector.HANDLERS
+_PACKED = shuffles.HANDLERS | vector.HANDLERS | doubles.HANDLERS
 HANDLERS = scalar.HANDLERS | _PACKED | {f"v{name}": handler for name, handler in _PACKED.items()}
 HANDLERS |= avx512.HANDLERS | masks.HANDLERS
 _HINTS = ("bnd ", "notrack ", "repz ")
@@ -33,11 +33,11 @@ def _instruction(address: int, size: int, mnemonic: str, text: str) -> Instructi
     if mnemonic in _TRAPS:
         return Instruction(address, following, mnemonic, (), _trap, Flow.RETURN)
     try:
-        plain, *masking = masks.undecorated(text)
+        plain, mask, zeroes = masks.undecorated(text)
         operands = tuple([parse(part, following if "rip" in part else 0) for part in plain.split(", ") if part])
         instruction = Instruction(address, following, mnemonic, operands, HANDLERS[mnemonic])
         if mnemonic[0] == "v":
-            masks.apply_to(instruction, *masking)
+            masks.apply_to(instruction, mask, zeroes)
     except (KeyError, ValueError):
         return Instruction.unknown(address, f"{mnemonic} {text}")
     if mnemonic == "ret":
@@ -95,6 +95,9 @@ class Isa(InstructionSet):
 
     def give_float(self, machine: Machine, result: Value) -> None:
         machine.state["v0.0"] = result
+
+    def double_words(self, position: int) -> tuple[str, str]:
+        return f"v{position}.0", f"v{position}.1"
 
     def leave(self, machine: Machine) -> None:
         scalar.pop(machine)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, reduce
+from itertools import accumulate
 from typing import Any
 
 from btdsec.tracer.isa import conditions
@@ -68,6 +69,8 @@ def _aside(m: Machine, i: Instruction, handler: Handler, bits: int) -> Words:
 def apply_to(i: Instruction, mask: Mask | None, zeroes: bool) -> None:
     """Changes what a vector instruction does where it has a mask, or writes one."""
     target = i.operands[0] if i.operands else None
+    if mask is None and len(i.operands) == 2 and ("gather" in i.mnemonic or "scatter" in i.mnemonic):
+        raise ValueError("it needs a mask")
     if mask is None and not isinstance(target, Mask):
         return
     if own := _OWN.get(i.mnemonic):
@@ -137,7 +140,7 @@ def _expand(bits: int) -> Handler:
         target, source, mask, zeroes = i.operands
         flags, step, lanes = mask.flags(m, target.bits // bits), bits // 32, source.words(m)
         old = [0] * len(lanes) if zeroes else target.words(m)
-        ranks = [reduce(add, flags[: k // step], 0) for k in range(len(lanes))]
+        ranks = [total for total in accumulate([0, *flags[:-1]], add) for _ in range(step)]
         spread = [pick(dict(enumerate(lanes[k % step : k + 1 : step])), rank, 0) for k, rank in enumerate(ranks)]
         target.put(m, _merged(flags, spread, old, bits), vex=True)
 
@@ -151,7 +154,10 @@ def _read(m: Machine, operand: Any, count: int) -> list[Value]:
 def _move(count: int) -> Handler:
     def execute(m: Machine, i: Instruction) -> None:
         target, flags = i.operands[0], _read(m, i.operands[1], count)
-        return target.set(m, flags) if isinstance(target, Mask) else target.write(m, from_bits(flags))
+        if isinstance(target, Mask):
+            target.set(m, flags)
+        else:
+            target.write(m, from_bits(flags))
 
     return execute
 
@@ -215,7 +221,7 @@ def _of_width(s: str, count: int) -> dict[str, Handler]:
     }
 
 
-def _needs_mask(m: Machine, i: Instruction) -> None:
+def _unmasked(m: Machine, i: Instruction) -> None:
     """Without a mask, a blend or an expansion copies its last operand."""
     i.operands[0].put(m, i.operands[-1].words(m), vex=True)
 
@@ -229,7 +235,7 @@ _OWN: dict[str, Handler] = {
     **{f"v{name.format('expand')}": _expand(bits) for name, bits in _TYPES.items()},
 }
 HANDLERS: dict[str, Handler] = {
-    **{name: _needs_mask for name in _OWN if "gather" not in name},
+    **{name: _unmasked for name in _OWN if "gather" not in name},
     **{name: handler for s, count in WIDTHS.items() for name, handler in _of_width(s, count).items()},
     **{f"kunpck{s}": _on_masks(WIDTHS[s[0]], lambda a, b: b + a) for s in ("bw", "wd", "dq")},
 }

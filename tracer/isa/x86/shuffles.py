@@ -57,7 +57,8 @@ def _move_half(at: int) -> Handler:
 def broadcast(bits: int) -> Handler:
     def spread(m: Machine, i: Instruction) -> None:
         source = i.operands[1]
-        lane = groups(pack([source.read(m)], 64) if isinstance(source, Register) else source.words(m), bits)[0]
+        words = pack([source.read(m)], 64) if isinstance(source, Register) else source.words(m)
+        lane = groups(words, bits)[0]
         put(m, i, ungroup([lane] * (i.operands[0].bits // bits), bits))
 
     return spread
@@ -83,7 +84,8 @@ def _blend_by_mask(bits: int) -> Handler:
     """The byte form is read by words: compilers give it masks that are constant over each word."""
 
     def blend(m: Machine, i: Instruction) -> None:
-        a, b, mask = (operand.words(m) for operand in (*sources(i), REGISTERS["xmm0"])[:3])
+        operands: tuple[Any, ...] = (*sources(i), REGISTERS["xmm0"])
+        a, b, mask = (operand.words(m) for operand in operands[:3])
         put(m, i, [choice(is_negative(mask[k | (bits == 64)], 32), b[k], a[k]) for k in range(len(a))])
 
     return blend
@@ -188,7 +190,7 @@ def _masked_move(m: Machine, i: Instruction) -> None:
 
 def lane_addresses(m: Machine, operand: Address, bits: int) -> list[Value]:
     """Of a gather or a scatter whose indices have this width."""
-    vector, scale = next((part, scale) for part, scale in operand.registers if isinstance(part, Vector))
+    [(vector, scale)] = [(part, scale) for part, scale in operand.registers if isinstance(part, Vector)]
     base = operand.at(m)
     return [add(base, sext(index, bits), scale) for index in split(vector.words(m), bits)]
 

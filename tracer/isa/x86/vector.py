@@ -15,7 +15,7 @@ from btdsec.tracer.isa.x86.operands import from_bits
 from btdsec.tracer.isa.x86.shuffles import WIDTHS
 from btdsec.tracer.summary.arithmetic import ONE
 from btdsec.tracer.summary.machine import Machine
-from btdsec.tracer.summary.values import Node, Value, add, apply, negation, sext, zext
+from btdsec.tracer.summary.values import Node, Value, add, apply, sext, zext
 from btdsec.tracer.summary.words import bitwise, choice, join
 
 Lane = Callable[..., Value]
@@ -60,9 +60,12 @@ def _fused(order: str, suffix: str, *, negated: bool, adds: tuple[str, ...]) -> 
 def _same_or(constant: int, handler: Handler) -> Handler:
     """Some operations on a register and itself are idioms for a constant, whatever the register holds."""
 
-    def execute(m: Machine, i: Instruction) -> Value | None:
+    def execute(m: Machine, i: Instruction) -> None:
         a, b = sources(i)
-        return put(m, i, [constant] * (a.bits // 32)) if a == b else handler(m, i)
+        if a == b:
+            put(m, i, [constant] * (a.bits // 32))
+        else:
+            handler(m, i)
 
     return execute
 
