@@ -37,12 +37,9 @@ BLURRED = {
     r"\b(ls[lr]|asr|ror|[su]xt[bhwx])\b": "shift",
     r"0x\w+|(?<![.\d])\d+(\.\d+(e.\d+)?)?|zr|-|:": "",
 }
-ISOLATED = (
-    0xEEF1_FA10,
-    0xF2A0_0A10,
-    0xF3A0_0A10,
-    0xE12F_FF13,
-)  # vmrs, vmovl and bx have too few neighbours to be found
+# These have too few neighbours to be found: vmrs, vmovl and bx, then AArch64's br, blr and some of its aliases.
+ISOLATED = """eef1fa10 f2a00a10 f3a00a10 e12fff13 d61f0060 d63f0060 1a9f17e0 5a9f13e0 93407c20 13003c20 13001c20
+53003c20 53001c20 5a0103e0 7a0103e0 52a00000 12a00000"""
 FORMS = 6  # of one mnemonic, drawn at random
 
 
@@ -78,7 +75,11 @@ def is_predictable(mnemonic, text):
 def encodings(mode):
     """A few of each form that the tables accept. Flipping bits leads from common forms to the rare ones."""
     rng, cs, found = np.random.default_rng(0), disassembler(mode), defaultdict(list)
-    todo, seen, tried = [*rng.integers(0, 1 << 32, 20_000).tolist(), *ISOLATED], set(), Counter()
+    todo, seen, tried = (
+        [*rng.integers(0, 1 << 32, 20_000).tolist(), *[int(x, 16) for x in ISOLATED.split()]],
+        set(),
+        Counter(),
+    )
     while todo:
         word = todo.pop()
         word = word & ~(1 << 28) | 0xE << 28 if mode == "a32" and word >> 28 != 0xF else word
@@ -89,7 +90,8 @@ def encodings(mode):
                 seen.add(key)
                 tried[mnemonic] += 1
                 todo += [word ^ 1 << bit for bit in range(32) if tried[mnemonic] <= 4 * FORMS]
-            if is_predictable(mnemonic, text):
+            twice = mode == "thumb" and size == 4 and re.match("rev|rbit|clz", mnemonic)  # they name the source twice
+            if is_predictable(mnemonic, text) and not (twice and (code[0] ^ code[2]) & 15):
                 found[key].append((code[:size], mnemonic, text))
     by_mnemonic = defaultdict(list)
     for (mnemonic, _), rows in found.items():
@@ -132,6 +134,8 @@ class Emulator:
         self.written |= {address + k: value >> 8 * k & 0xFF for k in range(size)}
 
     def place(self, code):
+        self.uc.mem_write(self.at, bytes(16))  # a branch must not land on an earlier IT
+        self.code[self.at - CODE : self.at - CODE + 16] = bytes(16)
         self.at += 16
         code += bytes.fromhex(NOP[self.mode])
         self.code[self.at - CODE : self.at - CODE + len(code)] = code
@@ -172,6 +176,8 @@ def draw(emulator, rng, mnemonic):
         general = rng.integers(0x900, 0x1000, count) * 32
     else:
         general = integers(rng, 2 * count).view(np.uint64) if emulator.mode == "aarch64" else integers(rng, count)
+    if mnemonic == "ucvtf":  # integers are taken to be below 2^63
+        general >>= 1
     registers = dict(zip([*lanes, *emulator.general], [*words.tolist(), *general.tolist()], strict=True))
     return registers | {"sp": 0x1_8000}
 
