@@ -11,7 +11,7 @@ from btdsec.raising.layout import Layout
 from btdsec.tracer.summary.formula import Formula
 
 LONG_SUM = 48  # weighted terms; beyond this, most samples are taken without their sums' earlier iterations
-Query = Callable[[np.ndarray, bool], list[Formula]]  # (addresses, shallow)
+Query = Callable[[np.ndarray, bool], list[Formula]]  # (offsets in the buffer, shallow)
 
 
 def _weighted_terms(formula: Formula, seen: set[Formula]) -> int:
@@ -24,8 +24,8 @@ def _weighted_terms(formula: Formula, seen: set[Formula]) -> int:
 
 
 class Elements:
-    def __init__(self, query: Query, address: int) -> None:
-        self._query, self._address = query, address
+    def __init__(self, query: Query) -> None:
+        self._query = query
         self._deep: dict[int, Formula] = {}
         self._shallow: dict[int, Formula] = {}
         self.longest = 0
@@ -34,7 +34,7 @@ class Elements:
     def _ask(self, answers: dict[int, Formula], offsets: list[int]) -> list[Formula]:
         missing = [offset for offset in dict.fromkeys(offsets) if offset not in answers]
         if missing:
-            formulas = self._query(self._address + 4 * np.array(missing), answers is self._shallow)
+            formulas = self._query(np.array(missing), answers is self._shallow)
             answers.update(zip(missing, formulas, strict=True))
         return [answers[offset] for offset in offsets]
 

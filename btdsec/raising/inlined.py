@@ -53,13 +53,14 @@ class _Function:
         }
         kernels = []
         for number, stage in enumerate(self.stages, 1):
-            own = outputs[stage].buffer if stage in outputs else Buffer(len(stage.span) // 4, FLOAT)
+            own = outputs[stage].buffer if stage in outputs else Buffer(len(stage.addresses), FLOAT)
             kernel, reread = self._kernel(stage, own, regions, aliases)
             if not final and (better := _input_layout(regions[0].placed, reread)):
                 return better
             kernels.append(kernel)
             aliases[stage.stores] = number * ALIASES
-            regions.append(Region(number * ALIASES + stage.span.start, kernels[-1].outputs[0]))
+            addresses = number * ALIASES + stage.addresses
+            regions.append(Region(int(addresses[0]), kernel.outputs[0], addresses))
         results = []
         for view, kernel in zip(outputs.values(), kernels[-len(outputs) :], strict=True):
             placed = kernel.outputs[0]
@@ -70,7 +71,9 @@ class _Function:
     def _kernel(
         self, stage: Stage, buffer: Buffer, regions: list[Region], aliases: np.ndarray
     ) -> tuple[Kernel, list[tuple[Placed, Layout]]]:
-        output = Output(self.summary, stage.span.start, regions, self.summary.memory, until=stage.time, aliases=aliases)
+        output = Output(
+            self.summary, stage.addresses.take, regions, self.summary.memory, until=stage.time, aliases=aliases
+        )
         try:
             found, failure = output.explain(partial(_rounds, regions, buffer.size)), None
         except (Mismatch, UnsupportedError, LimitError) as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from btdsec.tracer.summary.formula import Formula, Formulas
 from btdsec.tracer.summary.memory import Memory
 from btdsec.tracer.summary.summary import Summary
 
+log = logging.getLogger(__name__)
 Hypothesis = tuple[tuple[Region, ...], Layout]
 
 
@@ -36,21 +38,26 @@ def _awkwardness(tensor: Tensor, known: Iterable[Tensor]) -> tuple[int, bool]:
 
 
 class Output:
-    """The formulas of what lies at an address when a kernel, or a stretch of one, has run."""
+    """The formulas of a buffer's elements when a kernel, or a stretch of one, has run."""
 
     def __init__(
-        self, summary: Summary, address: int, regions: Sequence[Region], constants: Memory, **window: Any
+        self,
+        summary: Summary,
+        locate: Callable[[np.ndarray], np.ndarray],
+        regions: Sequence[Region],
+        constants: Memory,
+        **window: Any,
     ) -> None:
         self.constants = constants
         make = Formulas(bound for region in regions for bound in (region.address, region.end))
         spellings = Spellings(make), Spellings(make)
 
-        def query(expand: bool, addresses: np.ndarray, shallow: bool) -> list[Formula]:
-            formulas = summary.formulas(addresses, constants, make, shallow=shallow, expand=expand, **window)
+        def query(expand: bool, offsets: np.ndarray, shallow: bool) -> list[Formula]:
+            formulas = summary.formulas(locate(offsets), constants, make, shallow=shallow, expand=expand, **window)
             return [spellings[expand](formula) for formula in formulas]
 
         # Winograd's transforms and interpolations share partial sums, and show their pattern only multiplied out.
-        self.readings = [Elements(partial(query, expand), address) for expand in (False, True)]
+        self.readings = [Elements(partial(query, expand)) for expand in (False, True)]
 
     def lifted(self, elements: Elements, regions: tuple[Region, ...], layout: Layout) -> Tensor:
         tensor = Lifter(Scope(regions, self.constants)).formula(elements.field(layout))
@@ -66,6 +73,7 @@ class Output:
                     try:
                         tensor = self.lifted(elements, regions, layout)
                     except Mismatch as mismatch:
+                        log.debug("not %s: %s", layout, mismatch)
                         failure = failure or mismatch
                         continue
                     awkwardness = _awkwardness(tensor, [region.placed.tensor for region in regions])

@@ -98,7 +98,9 @@ class _Network:
                 yield [(regions, layout) for layout in layouts]
 
         address = call.frame.addresses[len(call.inputs) + position]
-        found = Output(summary, address, [options[0] for options in readings], constants).explain(rounds)
+        found = Output(
+            summary, lambda offsets: address + 4 * offsets, [options[0] for options in readings], constants
+        ).explain(rounds)
         return Placed(output.buffer, found.tensor, found.layout)
 
     def stored(self, view: View) -> Tensor:

@@ -14,17 +14,24 @@ from btdsec.tracer.summary.formula import Formula
 from btdsec.tracer.summary.memory import Memory
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Region:
     address: int
     placed: Placed
+    scattered: np.ndarray | None = None  # the address of each element, where there are gaps between them
 
     @property
     def end(self) -> int:
-        return self.address + self.placed.buffer.size * self.placed.buffer.dtype.itemsize
+        size = self.placed.buffer.dtype.itemsize
+        return self.address + self.placed.buffer.size * size if self.scattered is None else self.scattered[-1] + size
+
+    def offsets(self, addresses: np.ndarray) -> np.ndarray:
+        if self.scattered is None:
+            return (addresses - self.address) // self.placed.buffer.dtype.itemsize
+        return np.searchsorted(self.scattered, addresses)
 
     def indices(self, addresses: np.ndarray) -> np.ndarray:
-        return self.placed.layout.indices((addresses - self.address) // self.placed.buffer.dtype.itemsize)
+        return self.placed.layout.indices(self.offsets(addresses))
 
     def taps(self, points: np.ndarray, formulas: Sequence[Formula]) -> Taps:
         """The formulas' own reads of this region."""

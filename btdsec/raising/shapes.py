@@ -14,7 +14,7 @@ import numpy as np
 from btdsec.raising.field import unflat
 from btdsec.raising.layout import Layout
 from btdsec.raising.scope import Region
-from btdsec.tracer.summary.formula import Formula, Term
+from btdsec.tracer.summary.formula import NO_ADDRESSES, Formula, Term
 
 PROBES = 96
 MAX_WINDOWS = 4  # per element
@@ -57,9 +57,9 @@ def windows(elements: Sequence[int], formulas: Sequence[Formula], region: Region
         sets = [
             np.unique(reads[(reads >= region.address) & (reads < region.end)]) for reads in _read_sets(formula, set())
         ]
-        reads = max([reads for reads in sets if len(reads) < size], key=len, default=())
+        reads = max([reads for reads in sets if len(reads) < size], key=len, default=NO_ADDRESSES)
         if len(reads):
-            found.append(Window(element, (reads - region.address) // region.placed.buffer.dtype.itemsize))
+            found.append(Window(element, region.offsets(reads)))
     return found
 
 

@@ -30,10 +30,10 @@ class Builder:
 
     def __init__(self) -> None:
         self.size = 1
-        self._chunks: list[tuple[int, int, int, tuple[np.ndarray, ...]]] = []
+        self._chunks: list[tuple[int, int, int, tuple[np.ndarray | int, ...]]] = []
         self._links: list[tuple[np.ndarray, np.ndarray]] = []
 
-    def add(self, code: int, count: int, *columns: np.ndarray) -> np.ndarray:
+    def add(self, code: int, count: int, *columns: np.ndarray | int) -> np.ndarray:
         """A constant's one column is its bits; a read's columns are its address and size."""
         start, self.size = self.size, self.size + count
         self._chunks.append((code, start, self.size, columns))

@@ -49,7 +49,11 @@ class Demanded:
         if op == "select":
             return apply(op, self(args[0]), self(args[1], bits), self(args[2], bits))
         if op in ("zero", "lt", "ltu"):
-            return apply(op, *[self(arg, _compared(op, args)) if not isinstance(arg, int) else arg for arg in args]) if bits & 1 else 0
+            return (
+                apply(op, *[self(arg, _compared(op, args)) if not isinstance(arg, int) else arg for arg in args])
+                if bits & 1
+                else 0
+            )
         if op not in ("and", "zext", "sext", "shr") or not isinstance(args[1], int):
             return node
         x, number = args

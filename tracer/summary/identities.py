@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from btdsec.tracer.summary.arithmetic import COMPARISONS, INTEGER, REAL, compute
+from btdsec.tracer.summary.exponentials import exponential
 from btdsec.tracer.summary.formula import Formula, Formulas
 
 WORD, SIGN = 0xFFFF_FFFF, 0x8000_0000
@@ -44,6 +45,8 @@ def _product(make: Formulas, op: str, a: Formula, b: Formula) -> Formula:
     if (p, q) != (1, 1):  # (p a)(q b) = pq (a b)
         return make.scaled(simplified(make, op, a, b), p * q if op == "fmul" else p / q)
     for x, y in ((a, b), (b, a)) if op == "fmul" else ():
+        if power := exponential(make, x, y):
+            return power
         if (quotient := y.matches("fdiv")) and quotient.args[1] is x:  # x (n / x) = n
             return quotient.args[0]
         if quotient and quotient.args[0].bits is not None:  # x (c / d) = c (x / d)
@@ -52,6 +55,14 @@ def _product(make: Formulas, op: str, a: Formula, b: Formula) -> Formula:
 
 
 def _extreme(make: Formulas, op: str, args: tuple[Formula, ...]) -> Formula:
+    # To order the two zeros, a maximum may first swap its operands under a test of one's sign.
+    if (
+        len(args) == 2
+        and (a := args[0].matches("select"))
+        and (b := args[1].matches("select"))
+        and a.args == (b.args[0], b.args[2], b.args[1])
+    ):
+        args = a.args[1:]
     flat: dict[Formula, None] = {}
     for arg in args:
         flat |= dict.fromkeys(term.args if (term := arg.matches(op)) else [arg])
@@ -109,6 +120,10 @@ def _on_bits(make: Formulas, op: str, *args: Formula) -> Formula | None:
     x, mask = args[0], args[-1].bits
     if mask is not None and (simpler := _masked(make, op, x, mask)):
         return simpler
+    for signed, other in (args, args[::-1]) if op in ("and", "or") else ():  # (x | ~sign) & max(x, y) orders the zeros
+        extreme = other.matches("fmax" if op == "and" else "fmin")
+        if extreme and (term := signed.matches("or" if op == "and" else "and")) and term.args[0] in extreme.args:
+            return other
     choices = [cases for arg in args if (cases := _cases(make, arg))]
     for condition, a, b in choices:  # f(c ? a : b) = c ? f(a) : f(b), where that settles something
         if a.bits is not None or b.bits is not None or (mask is not None and op in ("zext", "sext")):

@@ -90,7 +90,7 @@ class Loop:
     def last(self) -> Value:
         """The counter in the last iteration."""
         if self._last is None:
-            self._last = _last_iteration(self.counter, self.closed(integer(self.repeats)))
+            self._last = _last_iteration(self.counter, Demanded()(self.closed(integer(self.repeats))))
         return self._last
 
     def closed(self, value: Value) -> Value:
@@ -124,7 +124,7 @@ class Loop:
         starts = [integer(member.args[2]) for member in cycle]
         steps = [substitute(integer(self.following(member)), forms) for member in cycle]
         form = self._affine(phi, starts[0], steps[0]) if len(cycle) == 1 else None
-        if form is None and any(DATA in free(value) for value in starts + steps):
+        if form is None and any(DATA in free(value) for value in (starts + steps if phi in reach else steps)):
             form = Node("opaque", phi)
         elif form is None:
             form = self._tabulated(cycle, starts, steps) if phi in reach else self._delayed(starts[0], steps[0])

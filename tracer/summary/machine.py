@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from btdsec.tracer.errors import LimitError, UnsupportedError
 from btdsec.tracer.summary.demanded import Demanded
@@ -17,11 +18,12 @@ NULL_PAGE = 0x1000
 Flags = Callable[[str], Value]  # from a condition's name to whether it holds
 
 
-class _Condition(NamedTuple):
+@dataclass(frozen=True)
+class _Condition:
     name: str
 
     def __call__(self, flags: Any) -> Value:
-        return flags.args[0](self.name) if flags.op == "flags" else Node("undefined")
+        return flags.args[0](self.name) if isinstance(flags, Node) and flags.op == "flags" else Node("undefined")
 
 
 class Machine:
@@ -45,7 +47,7 @@ class Machine:
         self._demanded = Demanded()
 
     def _initial(self, location: Any) -> Value:
-        return Node("load", location, Site(None, 0, self.memory), 4) if type(location) is int else Node("undefined")
+        return Node("load", location, Site(None, 0, self.memory), 4) if type(location) is int else 0
 
     def set_flags(self, flags: Flags) -> None:
         self.state["flags"] = Node("flags", flags)

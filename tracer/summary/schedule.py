@@ -75,6 +75,17 @@ class Schedule:
             raise LimitError(f"the loop at {where} covers more than the limit of {MAX_GRID:,} elements of memory")
         return dict(zip([loop.counter for loop in loops], np.indices(shape, sparse=True), strict=True)), shape
 
+    def sample(self, value: Value, conditions: tuple[Value, ...], count: int) -> np.ndarray:
+        """The distinct values that an integer takes where the conditions hold, in up to `count` iterations."""
+        loops = loops_of(value, *conditions)
+        trips = [self.trips[loop] for loop in loops]
+        if math.prod(trips) <= count:
+            env, shape = self.grid(loops)
+        else:
+            draws = np.random.default_rng(0).integers(0, trips, (count, len(loops)))
+            env, shape = dict(zip([loop.counter for loop in loops], draws.T, strict=True)), (count,)
+        return np.unique(np.broadcast_to(evaluate(value, env), shape)[holds(conditions, env, shape)])
+
     def conditions(self, loop: Loop | None, guard: Guard) -> tuple[Value, ...]:
         """What the counters must satisfy for something under `guard` in `loop` to be able to run."""
         if (loop, guard) not in self._conditions:

@@ -8,21 +8,24 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from btdsec.tracer.summary.formula import NO_ADDRESSES
 from btdsec.tracer.summary.memory import Site
 from btdsec.tracer.summary.shortcuts import Shortcuts
 from btdsec.tracer.summary.values import DATA, Linear, Node, Value, free
 from btdsec.tracer.summary.writers import Family, Writers, split_offset
 
+SAMPLED = 512  # of one load's addresses, to find who wrote them
+MAX_PADDING = 1 << 14  # constants between two rows or channels of a tensor
 MANY = 3  # loads in one value that make it a reduction; one more outside loops, where tails are forwarded
 
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    span: range  # of addresses
+    addresses: np.ndarray  # of its elements, ascending; constant padding between them is left out
     time: int  # by which it is complete
     stores: np.ndarray  # the positions of those that wrote it last
     address: int  # of the code that finishes it
@@ -30,12 +33,28 @@ class Stage:
 
 @dataclass(frozen=True)
 class _Source:
-    """What a load may see that was there before its loop nest began."""
+    """What one load may see."""
 
-    varies: bool
+    varies: bool  # the network's input
     stores: frozenset[int]
     fixed: bool  # its address is a constant, and so are its writers', as with a spill
     inside: bool  # its own loop nest writes there too
+
+
+class _Flow(NamedTuple):
+    """What goes into one store."""
+
+    sources: list[_Source]
+    distinct: list[_Source]  # one per address
+    accumulates: bool
+
+
+def _tests(guard: Value) -> list[Value]:
+    return (
+        [test for arg in guard.args for test in _tests(arg)]
+        if isinstance(guard, Node) and guard.op == "select"
+        else [guard]
+    )
 
 
 class Stages:
@@ -47,50 +66,48 @@ class Stages:
         self._guards = {load.args[1].tick: guard for load, guard in loads}
         self._sources: dict[int, _Source] = {}
         self._addresses: dict[tuple, np.ndarray] = {}
-        self._flows: dict[int, tuple[list[_Source], bool, list[_Source]]] = {}
+        self._flows: dict[int, _Flow] = {}
         self._dependent: dict[int, int] = {}
-        self._levels: dict[int, int] = {}
         self._marked: dict[int, bool] = {}  # to whether a loop reads it as an array
 
     def _period(self, site: Site) -> tuple[int, int]:
         first, last = (site.nest[0].start, site.nest[0].end) if site.loop else (site.tick, site.tick)
         return self._schedule.time(first), self._schedule.time(last)
 
+    def _read(self, address: Value, site: Site) -> np.ndarray:
+        base, offset = split_offset(self._schedule.resolve.address(address))
+        key = (base, self._schedule.conditions(site.loop, self._guards.get(site.tick, True)))
+        if key not in self._addresses:
+            self._addresses[key] = NO_ADDRESSES if DATA in free(base) else self._schedule.sample(*key, SAMPLED)
+        return self._addresses[key] + offset & self._mask
+
+    def _last_stores(self, addresses: np.ndarray, time: int) -> list[int]:
+        stores = self._writers.find(addresses, np.full(len(addresses), time))[0]
+        return np.unique(stores[stores >= 0]).tolist()
+
+    def _family(self, store: int) -> Family:
+        return self._writers.families[self._writers.family_of[store]]
+
     def _source(self, load: Node) -> _Source:
         address, site, _ = load.args
         if site.tick not in self._sources:
-            base, offset = split_offset(self._schedule.resolve.address(address))
-            key = (site.loop, base, self._schedule.conditions(site.loop, self._guards.get(site.tick, True)))
-            if key not in self._addresses:
-                self._addresses[key] = (
-                    np.zeros(0, int) if DATA in free(base) else Family(self._schedule, *key, [0], -1).addresses()
-                )
-            addresses = self._addresses[key] + offset & self._mask
-            start, end = self._period(site)
-            stores, times = self._writers.find(addresses, np.full(len(addresses), end))
-            fresh = (addresses >= self._inputs.start) & (addresses < self._inputs.stop) & (stores < 0)
-            inside = np.unique(stores[times > start]).tolist()
-            outside = np.unique(stores[(stores >= 0) & (times < start)]).tolist()
-            if inside:  # scratch or an accumulator; it passes on what its own stores and their predecessors hold
-                earlier = (
-                    self._writers.find(addresses, np.full(len(addresses), start))[0]
-                    if self._carries(load, inside)
-                    else stores[:0]
-                )
-                outside = [*inside, *np.unique(earlier[earlier >= 0]).tolist()]
-            fixed = base == 0 and all(
-                self._writers.families[self._writers.family_of[store]].base == 0 for store in outside
-            )
-            self._sources[site.tick] = _Source(bool(fresh.any()), frozenset(outside), fixed, bool(inside))
+            addresses, (start, end) = self._read(address, site), self._period(site)
+            stores = self._last_stores(addresses, end)
+            inside = [store for store in stores if self._writers.times[store] > start]
+            if inside:  # scratch, or an accumulator that may have been started before the nest
+                stores = inside + (self._last_stores(addresses, start) if self._carries(load, inside) else [])
+            varies = bool(((addresses >= self._inputs.start) & (addresses < self._inputs.stop)).any())
+            fixed = isinstance(self._schedule.resolve(address), int) and all(self._family(s).base == 0 for s in stores)
+            self._sources[site.tick] = _Source(varies, frozenset(stores), fixed, bool(inside))
         return self._sources[site.tick]
 
     def _carries(self, load: Node, stores: list[int]) -> bool:
         """Whether the load may run before the nest has written its address."""
         return min(self._writers.stores[store].site.tick for store in stores) > load.args[1].tick
 
-    def _loads(self, value: Value) -> tuple[list[Node], bool]:
+    def _loads(self, values: list[Value]) -> tuple[list[Node], bool]:
         """The loads that flow into a value, and whether a loop accumulates them."""
-        loads, accumulates, seen, todo = [], False, set(), [value]
+        loads, accumulates, seen, todo = [], False, set(), values
         while todo:
             node = self._plain(todo.pop())
             if isinstance(node, Linear):
@@ -102,19 +119,22 @@ class Stages:
                 loads.append(node)
             elif node.op == "phi":
                 todo += [node.args[2], node.args[0].following(node)]
-                accumulates |= self._plain.accumulates(node)
+                following = self._plain(node.args[0].following(node))
+                accumulates |= isinstance(following, Node) and following.op not in ("load", "zext", "sext")
             elif DATA in node.free or node.op in ("choice", "select") or any(v.op == "phi" for v in node.free):
                 todo += [arg for arg in node.args[node.op in ("choice", "select") :] if isinstance(arg, Node | Linear)]
         return loads, accumulates
 
-    def _flow(self, store: int) -> tuple[list[_Source], bool, list[_Source]]:
+    def _flow(self, store: int) -> _Flow:
         if store not in self._flows:
-            loads, accumulates = self._loads(self._writers.stores[store].value)
-            distinct = {self._schedule.resolve.address(load.args[0]): load for load in loads}
-            self._flows[store] = (
-                [self._source(load) for load in loads],
-                accumulates,
-                [self._source(load) for load in distinct.values()],
+            own = self._writers.stores[store]
+            loads, accumulates = self._loads([own.value])
+            tested = self._loads(
+                [test for guard in self._schedule.data_guards(own.site.loop, own.guard) for test in _tests(guard)]
+            )[0]
+            distinct = {self._schedule.resolve.address(load.args[0]): self._source(load) for load in loads}
+            self._flows[store] = _Flow(
+                [self._source(load) for load in loads or tested], list(distinct.values()), accumulates
             )
         return self._flows[store]
 
@@ -123,7 +143,7 @@ class Stages:
         if (store, reducing) in seen:
             return
         seen.add((store, reducing))
-        sources, accumulates, distinct = self._flow(store)
+        sources, distinct, accumulates = self._flow(store)
         count = sum(source.varies or any(self._varies(other) for other in source.stores) for source in distinct)
         reducing |= accumulates or count >= MANY + (self._writers.stores[store].site.loop is None)
         reducing |= any(source.inside and self._revisits(store, source) for source in sources)
@@ -135,37 +155,61 @@ class Stages:
 
     def _revisits(self, store: int, source: _Source) -> bool:
         """Whether the store adds to what it, or a later copy of it, stored in an earlier iteration."""
-        return max(source.stores) >= store and bool(self._writers.families[self._writers.family_of[store]].revisiting)
+        return max(source.stores) >= store and bool(self._family(store).revisiting)
 
     def _varies(self, store: int) -> bool:
-        return self._level(store, {}, self._dependent) > 0
+        return self._level(store, set(), self._dependent) > 0
 
-    def _level(self, store: int, marked: dict[int, bool], known: dict[int, int]) -> int:
-        """0 for a constant; otherwise one more than the marked stores between it and the input."""
+    def _level(self, store: int, cuts: set[int], known: dict[int, int]) -> int:
+        """0 for a constant; otherwise one more than the cuts between it and the input."""
         if store not in known:
-            known[store] = 0
-            sources = self._flow(store)[0]
-            levels = [int(source.varies) for source in sources]
-            for source in sources:
-                cut = not source.inside
-                levels += [
-                    self._level(other, marked, known) + (cut and marked.get(other, False)) for other in source.stores
-                ]
-            known[store] = max(levels, default=0)
+            nest, level = self._writers.stores[store].site.nest[:1], 0
+            seen, todo = {store}, [store]
+            while todo:  # the stores of one nest may feed each other in a cycle
+                for source in set(self._flow(todo.pop()).sources):
+                    level = max(level, source.varies)
+                    for other in source.stores - seen:
+                        seen.add(other)
+                        if nest and other not in known and self._writers.stores[other].site.nest[:1] == nest:
+                            todo.append(other)
+                        else:
+                            cut = not source.inside and other in cuts
+                            level = max(level, self._level(other, cuts, known) + cut)
+            known[store] = int(level)
         return known[store]
 
     def _span(self, store: int) -> tuple[int, int]:
-        family = self._writers.families[self._writers.family_of[store]]
+        family = self._family(store)
         offset = family.offsets[family.members == store][0]
         low, high = family.span
         return int(low - family.offsets.min() + offset), int(high - family.offsets.max() + offset) + 4
 
-    def _stage(self, span: range, time: int) -> Stage:
-        addresses = np.arange(span.start, span.stop, 4)
-        stores = np.unique(self._writers.find(addresses, np.full(len(addresses), time))[0])
-        stores = stores[stores >= 0]
+    def _stage(self, span: range, during: range | None = None) -> Stage:
+        """With no time given it is an output, which owns all of its span."""
+        addresses, time = np.arange(span.start, span.stop, 4), during.stop if during else self._schedule.end
+        writers, times = self._writers.find(addresses, np.full(len(addresses), time))
+        stores = np.unique(writers[(writers >= 0) & (times >= (during.start if during else 0))])
+        if during:
+            stores = stores[[self._varies(store) for store in stores.tolist()]]
+            addresses = addresses[np.isin(writers, stores)]
         looped = [site.nest[0].address for store in stores if (site := self._writers.stores[store].site).loop]
-        return Stage(span, time, stores, looped[0] if looped else 0)
+        return Stage(addresses, time, stores, looped[0] if looped else 0)
+
+    def _is_padding(self, gap: range, store: int) -> bool:
+        if len(gap) > MAX_PADDING:
+            return False
+        end = self._period(self._writers.stores[store].site)[1]
+        writers = np.unique(self._writers.find(np.array(gap), np.full(len(gap), end))[0]).tolist()
+        return all(writer >= 0 and not self._varies(writer) for writer in writers)
+
+    def _touching(self, spans: list[tuple[int, int, int]]) -> list[list[tuple[int, int, int]]]:
+        runs, reach = [[spans[0]]], spans[0][1]
+        for low, high, store in spans[1:]:
+            if low > reach and not self._is_padding(range(reach, low, 4), store):
+                runs.append([])
+            runs[-1].append((low, high, store))
+            reach = max(reach, high)
+        return runs
 
     def _add_unread(self) -> None:
         """A pool may skip the last rows of a tensor, which unrolled stores of the same nest write."""
@@ -177,30 +221,32 @@ class Stages:
 
     def find(self, outputs: list[range]) -> list[Stage]:
         """In the order in which they are finished; the outputs come last."""
-        last = [self._stage(span, self._schedule.end) for span in outputs]
+        last = [self._stage(span) for span in outputs]
         seen: set[tuple[int, bool]] = set()
         for store in [store for stage in last for store in stage.stores.tolist()]:
             self._visit(store, False, seen)
-        read = dict(self._marked)
+        for family in {self._family(store) for store, looped in self._marked.items() if looped}:
+            if family.base != 0:  # lanes and unrolled copies
+                self._marked |= dict.fromkeys(family.members.tolist(), True)
+        cuts = {store for store, looped in self._marked.items() if looped}
         self._add_unread()
+        stages = self._cluster(cuts)
+        # A stage holds stores that no reduction was seen to read, and what follows it is a level further for them too.
+        while more := {store for stage in stages for store in stage.stores.tolist()} - cuts:
+            cuts |= more
+            stages = self._cluster(cuts)
+        return stages + last
+
+    def _cluster(self, cuts: set[int]) -> list[Stage]:
+        """Marked stores of one level that touch each other."""
+        levels: dict[int, int] = {}
         by_level = defaultdict(list)
-        for store in self._marked:
-            by_level[self._level(store, read, self._levels)].append((*self._span(store), store))
+        for store in sorted(filter(self._varies, self._marked)):
+            by_level[self._level(store, cuts, levels)].append((*self._span(store), store))
         stages = []
-        for spans in by_level.values():
-            for run in _touching(sorted(spans)):
-                if any(self._marked[store] for _, _, store in run):
-                    time = max(self._period(self._writers.stores[store].site)[1] for _, _, store in run) + 1
-                    stages.append(self._stage(range(run[0][0], max(high for _, high, _ in run)), time))
-        return sorted(stages, key=lambda stage: stage.time) + last
-
-
-def _touching(spans: list[tuple[int, int, int]]) -> list[list[tuple[int, int, int]]]:
-    runs: list[list[tuple[int, int, int]]] = []
-    reach = -1
-    for span in spans:
-        if span[0] > reach:
-            runs.append([])
-        runs[-1].append(span)
-        reach = max(reach, span[1])
-    return runs
+        for run in [run for spans in by_level.values() for run in self._touching(sorted(spans))]:
+            if any(self._marked[store] for _, _, store in run):
+                starts, ends = zip(*[self._period(self._writers.stores[s].site) for _, _, s in run], strict=True)
+                span = range(run[0][0], max(high for _, high, _ in run))
+                stages.append(self._stage(span, range(min(starts), max(ends) + 1)))
+        return sorted([stage for stage in stages if len(stage.addresses)], key=lambda stage: stage.time)

@@ -77,6 +77,6 @@ class Summary:
     def stages(self, inputs: range, outputs: list[range]) -> list[Stage]:
         with _deep():
             stages = Stages(self.writers, self._shortcuts, self._loads, inputs, self.memory.mask).find(outputs)
-        self.writers.add_arrays([stage.span for stage in stages])
+        self.writers.add_arrays([range(stage.addresses[0], stage.addresses[-1] + 4) for stage in stages])
         self._shortcuts = Shortcuts(self.writers, self.memory.mask)
         return stages

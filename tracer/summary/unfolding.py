@@ -19,7 +19,7 @@ from btdsec.tracer.summary.memory import Memory
 from btdsec.tracer.summary.numeric import Environment, evaluate
 from btdsec.tracer.summary.shortcuts import Shortcuts
 from btdsec.tracer.summary.values import DATA, Linear, Node, Value, free
-from btdsec.tracer.summary.writers import StoreFamily, Writers, ranges
+from btdsec.tracer.summary.writers import Family, Writers, ranges
 
 MAX_OPERATIONS = 30_000_000  # in the formulas of one query
 _COMPUTED = frozenset(["exit", *REAL])
@@ -91,9 +91,11 @@ class Unfolding:
         return result
 
     def _compute(self, value: Any, rows: _Rows) -> np.ndarray:
-        if value in self._forwarded and (store := self._forwarded[value])[0].site.loop in rows.env:
-            addresses = evaluate(self._schedule.resolve.address(store[0].address), rows.env) & self._memory.mask
-            return self._dag.add(dag.READ, rows.count, addresses + store[1], 4)
+        if value in self._forwarded:
+            store, alias = self._forwarded[value]
+            if store.site.loop in rows.env:
+                addresses = evaluate(self._schedule.resolve.address(store.address), rows.env) & self._memory.mask
+                return self._dag.add(dag.READ, rows.count, addresses + alias, 4)
         if type(value) is Node and value.op in _STRUCTURAL:
             return _STRUCTURAL[value.op](self, value, rows)
         if type(value) is not Node or value.reading is value:
@@ -111,16 +113,16 @@ class Unfolding:
     def _once(self, node: Node, rows: _Rows) -> np.ndarray:
         """An execution that is reached twice must be one row, or its operands would seem to have two users."""
         history = self._evaluated.setdefault(node, [])
-        result = np.zeros(rows.count, np.int64) if history else None
-        for earlier, earlier_result in history[-REMEMBERED:]:
+        known: Any = 0
+        for earlier, result in history[-REMEMBERED:]:
             if earlier.loop is rows.loop:
                 position = np.minimum(np.searchsorted(earlier.clocks, rows.clocks), earlier.count - 1)
-                result = np.where(earlier.clocks[position] == rows.clocks, earlier_result[position], result)
-        if result is None or not result.all():
+                known = np.where(earlier.clocks[position] == rows.clocks, result[position], known)
+        if isinstance(known, int) or not known.all():
             fresh = self._operation(node.op, node.args, rows)
-            result = fresh if result is None else np.where(result, result, fresh)
-            history.append((rows, result))
-        return result
+            known = fresh if isinstance(known, int) else np.where(known, known, fresh)
+            history.append((rows, known))
+        return known
 
     def _operation(self, op: str, args: tuple[Value, ...], rows: _Rows) -> np.ndarray:
         return self._dag.add(dag.CODES[op], rows.count, *[self._value(arg, rows) for arg in args])
@@ -212,7 +214,7 @@ class Unfolding:
                     self._prefetch(stores[own[carried]], written[own[carried]], env[loop.counter][carried], loop)
             self._dag.link(rows[own[direct]], self._stored(stores[own[direct]], written[own[direct]]))
 
-    def _carried(self, family: StoreFamily, env: Environment, times: np.ndarray) -> Any:
+    def _carried(self, family: Family, env: Environment, times: np.ndarray) -> Any:
         """Per loop, the loads that read what an earlier iteration stored, and the time since its first iteration."""
         for loop in family.revisiting:
             period = self._schedule.period[loop]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from btdsec.tracer.summary.values import Node, Value, apply, integer, wrap
@@ -46,7 +47,8 @@ def _join(low: Any, upper: Any) -> Value:
     return low if _is(upper, "high") and upper.args[0] == low else Node("join", low, upper)
 
 
-class _Field(NamedTuple):
+@dataclass(frozen=True)
+class _Field:
     shift: int
     bits: int
 

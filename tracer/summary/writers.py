@@ -18,6 +18,7 @@ from btdsec.tracer.summary.schedule import Schedule, holds, loops_of
 from btdsec.tracer.summary.values import DATA, Linear, Node, Value, free
 from btdsec.tracer.summary.words import choice
 
+Key = tuple[Loop | None, Value, tuple[Value, ...]]  # a loop, the varying part of an address, and conditions
 MAX_RETREATS = 256  # executions skipped, per load, because their guard was false
 
 
@@ -34,21 +35,17 @@ def ranges(starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarr
 
 
 class Family:
-    """Accesses in one loop, under one guard, whose addresses differ by constants: lanes and unrolled copies."""
+    """Stores in one loop, under one guard, whose addresses differ by constants: lanes and unrolled copies."""
 
     def __init__(
-        self,
-        schedule: Schedule,
-        loop: Loop | None,
-        base: Value,
-        conditions: tuple[Value, ...],
-        offsets: list[int],
-        mask: int,
+        self, schedule: Schedule, key: Key, members: list[tuple[int, int]], times: np.ndarray, mask: int
     ) -> None:
-        self.schedule, self.loop, self.conditions = schedule, loop, conditions
-        self.base, self.mask, self.offsets = base, mask, np.array(offsets)
-        self.indexed = loops_of(base)
-        self.revisiting = [outer for outer in (loop.nest if loop else ()) if outer not in self.indexed]
+        self.schedule, self.mask = schedule, mask
+        self.loop, self.base, self.conditions = key
+        self.members, self.offsets = np.array(members).T  # positions in the list of stores, and their constants
+        self.times = times[self.members]
+        self.indexed = loops_of(self.base)
+        self.revisiting = [outer for outer in (self.loop.nest if self.loop else ()) if outer not in self.indexed]
 
     @cached_property
     def _bases(self) -> np.ndarray:
@@ -62,17 +59,6 @@ class Family:
         own = [condition for condition in self.conditions if free(condition) <= env.keys()]
         bases = self._bases[holds(own, env, shape)] if own else self._bases
         return (int(bases.min() + self.offsets.min()), int(bases.max() + self.offsets.max())) if bases.size else (1, 0)
-
-    def addresses(self) -> np.ndarray:
-        """Exactly those that it can access."""
-        env, shape = self.schedule.grid(loops_of(self.base, *self.conditions))
-        bases = np.broadcast_to(evaluate(self.base, env), shape)[holds(self.conditions, env, shape)]
-        return (np.unique(bases)[:, None] + np.unique(self.offsets)).ravel() & self.mask
-
-
-class StoreFamily(Family):
-    members: np.ndarray  # positions in the list of stores
-    times: np.ndarray
 
     @cached_property
     def _table(self) -> tuple[np.ndarray, np.ndarray]:
@@ -108,22 +94,20 @@ class StoreFamily(Family):
 class Writers:
     def __init__(self, stores: list[Store], schedule: Schedule, mask: int) -> None:
         self.stores, self.schedule = stores, schedule
-        grouped: defaultdict[tuple, list[tuple[int, int]]] = defaultdict(list)
+        grouped: defaultdict[Key, list[tuple[int, int]]] = defaultdict(list)
         for position, store in enumerate(stores):
             base, offset = split_offset(schedule.resolve.address(store.address))
             conditions = schedule.conditions(store.site.loop, store.guard)
             if 0 not in conditions:
                 grouped[store.site.loop, base, conditions].append((position, offset if base != 0 else offset & mask))
         self._effects: dict[int, Value] = {}
-        self.families: list[StoreFamily] = []
+        self.families: list[Family] = []
         self.family_of = np.zeros(len(stores), int)
         self.times = np.array([schedule.time(store.site.tick) for store in stores], np.int64)
-        for (loop, base, conditions), members in grouped.items():
-            if DATA in free(base):
+        for key, members in grouped.items():
+            if DATA in free(key[1]):
                 raise UnsupportedError("it stores to an address that depends on the data")
-            family = StoreFamily(schedule, loop, base, conditions, [offset for _, offset in members], mask)
-            family.members = np.array([position for position, _ in members])
-            family.times = self.times[family.members]
+            family = Family(schedule, key, members, self.times, mask)
             self.family_of[family.members] = len(self.families)
             self.families.append(family)
         self._spans = np.array([family.span for family in self.families], np.int64).reshape(-1, 2)
@@ -168,8 +152,8 @@ class Writers:
             waiting = [again for search in waiting if (again := self._advance(store, time, *search))]
         return store, time
 
-    def _advance(self, store: np.ndarray, time: np.ndarray, family: StoreFamily, *search: np.ndarray) -> tuple | None:
-        """Try each candidate's latest execution; return those whose guard was false and that may have an earlier one."""
+    def _advance(self, store: np.ndarray, time: np.ndarray, family: Family, *search: np.ndarray) -> tuple | None:
+        """Try each candidate's latest execution. Return those that did not run then, but may have earlier."""
         queries, member, fixed, limit = search
         clock = family.latest(fixed, limit)
         at = clock + family.times[member]

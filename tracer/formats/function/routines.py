@@ -21,6 +21,7 @@ POINTS = [
     (0.75, 1.25), (2.5, 0.5), (-0.375, 3.0), (1.0e-3, -2.0), (3.5, -0.25), (-2.5, -3.0), (0.5, 7.0), (9.25, 2.0),
     (-7.75, 1.0), (31.0, 1.5), (-60.0, 2.0), (80.0, 0.125),
 ]  # fmt: skip
+ADDEND = 0.3125  # the third operand, which only fma has
 TOLERANCE = 2e-6
 BLOCK, STATE_SIZE = 1000, 1 << 20
 BYTE, LENGTHS = 0x5A, (44, 131)
@@ -44,8 +45,8 @@ class Trials:
 
     def _math(self, entry: int, kind: str) -> str | None:
         size = 4 if kind == "f" else 8
-        names = [name for name, (operand, arity) in MATH.items() if operand == kind and arity <= 2]
-        for point in np.array(POINTS, np.float32).tolist():
+        names = [name for name, (operand, arity) in MATH.items() if operand == kind]
+        for point in np.array([(a, b, ADDEND) for a, b in POINTS], np.float32).tolist():
             self.emulator.prepare([0] * 4)
             for index, value in enumerate(point):
                 set_float(self.emulator, index, size, self.soft, value)

@@ -11,6 +11,7 @@ import numpy as np
 from btdsec.tracer import limits
 from btdsec.tracer.errors import InputError, UnsupportedError
 from btdsec.tracer.formats.elf import Elf, load_elf
+from btdsec.tracer.formats.function.routines import with_routines
 from btdsec.tracer.formats.iree.driver import WRITERS
 from btdsec.tracer.formats.iree.hal import Command, Device, Place, Storage, Tensor
 from btdsec.tracer.formats.iree.module import Module, read_module
@@ -106,7 +107,7 @@ class Builder:
         ports = {at: view.buffer.size * view.buffer.dtype.itemsize for at, view in zip(addresses, views, strict=True)}
         scratch = [(at, s) for s, at in self.homes.items() if s.data is None and s.size > ports.get(at, 0)]
         memory = tuple(Segment(at, np.zeros(storage.size + 64, np.uint8), writable=True) for at, storage in scratch)
-        image = self._image()
+        image = with_routines(self._image(), self.driver.address)
         refuse_quantised_code(image, [self.driver.address])
         call = Call(Frame(self.driver.address, (), addresses, memory), (views[0],), tuple(views[1:]))
         return Program(self.elf.path, "IREE module", image, (call,), call.inputs, call.outputs, inlined=True)
