@@ -84,17 +84,15 @@ class Address:
 
 @dataclass(frozen=True)
 class Mask:
-    """An AVX-512 mask. The sixteen bits that can guard floats are kept apart, so each stays a plain condition."""
+    """An AVX-512 mask. Its bits are kept apart, so each stays a plain condition."""
 
     name: str
 
     def flags(self, m: Machine, count: int) -> list[Value]:
-        upper = bits_of(m.state[f"{self.name}.rest"], count - 16) if count > 16 else []
-        return [m.state[f"{self.name}.{k}"] for k in range(min(count, 16))] + upper
+        return [m.state[f"{self.name}.{k}"] for k in range(count)]
 
     def set(self, m: Machine, flags: list[Value]) -> None:
-        m.state.update({f"{self.name}.{k}": flags[k] if k < len(flags) else 0 for k in range(16)})
-        m.state[f"{self.name}.rest"] = from_bits(flags[16:])
+        m.state.update({f"{self.name}.{k}": flags[k] if k < len(flags) else 0 for k in range(64)})
 
 
 def bits_of(value: Value, count: int) -> list[Value]:
