@@ -136,6 +136,7 @@ class Emulator:
     def place(self, code):
         self.uc.mem_write(self.at, bytes(16))  # a branch must not land on an earlier IT
         self.code[self.at - CODE : self.at - CODE + 16] = bytes(16)
+        self.uc.ctl_remove_cache(self.at, self.at + 32)  # nor may a translation of the old bytes survive
         self.at += 16
         code += bytes.fromhex(NOP[self.mode])
         self.code[self.at - CODE : self.at - CODE + len(code)] = code
@@ -208,7 +209,7 @@ def differences(emulator, rng, code, mnemonic, text, *, symbolic):
     model = Model(isa, program, emulator.data, before, from_nzcv(nzcv), symbolic=symbolic)
     for _ in range(steps):
         at = model.step(at)
-    wrong = [] if at is None or model.isa.shown(at) & -4 == after["pc"] & -4 else ["pc"]
+    wrong = [] if at is None or model.isa.shown(at) & -4 == after["pc"] & -4 else [f"pc: {at:#x} for {after['pc']:#x}"]
     for name, value in before.items():
         ours = model.register(name, value) % (1 << (model.isa.address_bits if name in emulator.general else 32))
         approximate = FLOAT.match(mnemonic) and name not in emulator.general and "cvt" not in mnemonic
