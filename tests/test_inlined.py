@@ -40,9 +40,41 @@ def test_layers_and_shapes_are_found(compiler, tmp_path):
         np.testing.assert_allclose(recovered.module(x), expected, rtol=1e-3)
 
 
+BRANCHES = """
+#include <string.h>
+static const float weights[2][3][2] = {{{.5f, -1}, {2, .25f}, {-.75f, 1.5f}}, {{1.25f, 3}, {-2, .125f}, {.3f, .7f}}};
+static float parts[2][3][40], joined[6][40];
+static void __attribute__((noinline)) mix(const float x[2][40], const float w[3][2], float y[3][40]) {
+    for (int o = 0; o < 3; o++)
+        for (int p = 0; p < 40; p++) {
+            float sum = w[o][0] * x[0][p] + w[o][1] * x[1][p] + (p ? w[o][1] * x[0][p - 1] : 0);
+            y[o][p] = sum > 0 ? sum : 0;
+        }
+}
+void model(const float x[2][40], float y[1]) {
+    mix(x, weights[1], parts[1]);
+    mix(x, weights[0], parts[0]);
+    memcpy(joined[0], parts[1], sizeof parts[1]);
+    memcpy(joined[3], parts[0], sizeof parts[0]);
+    y[0] = 0;
+    for (int k = 0; k < 240; k++) y[0] += ((float *)joined)[k] * (k % 7 - 2.5f);
+}
+"""
+
+
+def library(code, folder):
+    binary = folder / "model.so"
+    subprocess.run(["gcc", "-O1", *SHARED.split(), "-xc", "-", "-o", binary], input=code, text=True, check=True)
+    return binary
+
+
+def test_like_branches_of_a_concatenation_stay_apart(tmp_path):
+    with btdsec.decompile(library(BRANCHES, tmp_path), entry="model") as recovered:
+        found = Counter(tensor.op for tensor in in_order(recovered.graph.outputs))
+    assert (found["Conv"], found["Concat"]) == (2, 1)
+
+
 def test_a_loop_that_depends_on_the_data_is_refused(tmp_path):
     code = "void model(const float *x, float *y) { y[0] = x[0] + x[1]; while (y[0] * y[0] > 1e-3f) y[0] *= 0.5f; }"
-    binary = tmp_path / "model.so"
-    subprocess.run(["gcc", "-O1", *SHARED.split(), "-xc", "-", "-o", binary], input=code, text=True, check=True)
     with pytest.raises(BtdsecError, match="depends on the data"):
-        btdsec.decompile(binary, entry="model")
+        btdsec.decompile(library(code, tmp_path), entry="model")

@@ -92,7 +92,9 @@ def _looseness(layout: Layout, found: Sequence[Window]) -> float:
     stray = (counts % extent[:, 0] != 0) | (low[:, 0] // width != high[:, 0] // width) | (layout.shape[0] % width != 0)
     full = extent[:, 1:].max(0)
     at_edge = (low[:, 1:] < full // 2 + 1) | (high[:, 1:] >= np.array(layout.shape[1:]) - full // 2 - 1)
-    clipped_inside = ((extent[:, 1:] < full) & ~at_edge).any(1)
+    _, which, alike = np.unique(extent[:, 1:], axis=0, return_inverse=True, return_counts=True)
+    usual = alike[which] > len(counts) // 8  # the branches of a concatenation have windows of different sizes
+    clipped_inside = ((extent[:, 1:] < full) & ~at_edge).any(1) & ~usual
     return float(full.prod() * (1 + 100 * (stray | clipped_inside).mean()))
 
 

@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from btdsec.graph.ir import Shape, Tensor, constant, reshape, transpose
-from btdsec.raising.field import Field, flat, unflat
+from btdsec.raising.field import Field, flat, require, unflat
 
 INDEX = np.dtype("int64")
 Digit = tuple[int, int]  # length, stride
@@ -69,6 +69,8 @@ def view(source: Tensor, offset: int, steps: Sequence[np.ndarray]) -> Tensor:
     """Element (i, j, ...) is the source's at flat index `offset + steps[0][i] + steps[1][j] + ...`."""
     steps = [line if line.any() else line[:1] for line in steps]
     shape = tuple(len(line) for line in steps)
+    lowest, highest = (offset + sum(extreme(line) for line in steps) for extreme in (np.min, np.max))
+    require(lowest >= 0 and highest < math.prod(source.shape), "its reads follow no pattern")
     result = _by_axes(source, offset, steps, gather=False) or _by_digits(source, offset, steps)
     result = result or _by_axes(source, offset, steps, gather=True)
     if result is None:

@@ -75,16 +75,14 @@ class Schedule:
             raise LimitError(f"the loop at {where} covers more than the limit of {MAX_GRID:,} elements of memory")
         return dict(zip([loop.counter for loop in loops], np.indices(shape, sparse=True), strict=True)), shape
 
-    def sample(self, value: Value, conditions: tuple[Value, ...], count: int) -> np.ndarray:
-        """The distinct values that an integer takes where the conditions hold, in up to `count` iterations."""
-        loops = loops_of(value, *conditions)
-        trips = [self.trips[loop] for loop in loops]
-        if math.prod(trips) <= count:
-            env, shape = self.grid(loops)
-        else:
-            draws = np.random.default_rng(0).integers(0, trips, (count, len(loops)))
-            env, shape = dict(zip([loop.counter for loop in loops], draws.T, strict=True)), (count,)
-        return np.unique(np.broadcast_to(evaluate(value, env), shape)[holds(conditions, env, shape)])
+    def sample(self, loop: Loop | None, conditions: tuple[Value, ...], count: int) -> Environment:
+        """Up to `count` iterations in which the conditions hold. First and last ones, being special, are drawn often."""
+        nest = loop.nest if loop else ()
+        trips, rng = np.array([self.trips[outer] for outer in nest], int), np.random.default_rng(0)
+        draws = np.clip(rng.integers(-(trips // 4), trips + trips // 4, (count, len(nest))), 0, trips - 1)
+        draws[:2] = np.outer([0, 1], trips - 1)
+        clocks = np.unique(draws @ np.array([self.period[outer] for outer in nest], int))
+        return self.counters(loop, clocks[holds(conditions, self.counters(loop, clocks), clocks.shape)])
 
     def conditions(self, loop: Loop | None, guard: Guard) -> tuple[Value, ...]:
         """What the counters must satisfy for something under `guard` in `loop` to be able to run."""

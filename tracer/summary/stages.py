@@ -14,11 +14,13 @@ import numpy as np
 
 from btdsec.tracer.summary.formula import NO_ADDRESSES
 from btdsec.tracer.summary.memory import Site
+from btdsec.tracer.summary.numeric import Environment, evaluate
 from btdsec.tracer.summary.shortcuts import Shortcuts
 from btdsec.tracer.summary.values import DATA, Linear, Node, Value, free
-from btdsec.tracer.summary.writers import Family, Writers, split_offset
+from btdsec.tracer.summary.writers import Family, Writers
 
-SAMPLED = 512  # of one load's addresses, to find who wrote them
+Run = list[tuple[int, int, int]]  # stores, each after the lowest and the highest address that it writes
+SAMPLED = 512  # executions of a load, to find who wrote what it reads
 MAX_PADDING = 1 << 14  # constants between two rows or channels of a tensor
 MANY = 3  # loads in one value that make it a reduction; one more outside loops, where tails are forwarded
 
@@ -65,25 +67,25 @@ class Stages:
         self._inputs = inputs
         self._guards = {load.args[1].tick: guard for load, guard in loads}
         self._sources: dict[int, _Source] = {}
-        self._addresses: dict[tuple, np.ndarray] = {}
+        self._iterations: dict[tuple, Environment] = {}
         self._flows: dict[int, _Flow] = {}
         self._dependent: dict[int, int] = {}
+        self._readers: defaultdict[int, set[tuple]] = defaultdict(set)  # the nests whose reductions read a store
         self._marked: dict[int, bool] = {}  # to whether a loop reads it as an array
 
     def _period(self, site: Site) -> tuple[int, int]:
         first, last = (site.nest[0].start, site.nest[0].end) if site.loop else (site.tick, site.tick)
         return self._schedule.time(first), self._schedule.time(last)
 
-    def _read(self, address: Value, site: Site) -> np.ndarray:
-        base, offset = split_offset(self._schedule.resolve.address(address))
-        key = (base, self._schedule.conditions(site.loop, self._guards.get(site.tick, True)))
-        if key not in self._addresses:
-            self._addresses[key] = NO_ADDRESSES if DATA in free(base) else self._schedule.sample(*key, SAMPLED)
-        return self._addresses[key] + offset & self._mask
-
-    def _last_stores(self, addresses: np.ndarray, time: int) -> list[int]:
-        stores = self._writers.find(addresses, np.full(len(addresses), time))[0]
-        return np.unique(stores[stores >= 0]).tolist()
+    def _executions(self, address: Value, site: Site) -> tuple[np.ndarray, np.ndarray]:
+        """The addresses and the times of some of a load's executions."""
+        key = (site.loop, self._schedule.conditions(site.loop, self._guards.get(site.tick, True)))
+        if key not in self._iterations:
+            self._iterations[key] = self._schedule.sample(*key, SAMPLED)
+        env, address = self._iterations[key], self._schedule.resolve.address(address)
+        if DATA in free(address):
+            return NO_ADDRESSES, NO_ADDRESSES
+        return env[None] + (evaluate(address, env) & self._mask), env[site.loop] + self._schedule.time(site.tick)
 
     def _family(self, store: int) -> Family:
         return self._writers.families[self._writers.family_of[store]]
@@ -91,19 +93,14 @@ class Stages:
     def _source(self, load: Node) -> _Source:
         address, site, _ = load.args
         if site.tick not in self._sources:
-            addresses, (start, end) = self._read(address, site), self._period(site)
-            stores = self._last_stores(addresses, end)
-            inside = [store for store in stores if self._writers.times[store] > start]
-            if inside:  # scratch, or an accumulator that may have been started before the nest
-                stores = inside + (self._last_stores(addresses, start) if self._carries(load, inside) else [])
+            addresses, times = self._executions(address, site)
+            writers, written = self._writers.find(addresses, times)
+            stores = np.unique(writers[writers >= 0]).tolist()
+            inside = (written > self._period(site)[0]).any()
             varies = bool(((addresses >= self._inputs.start) & (addresses < self._inputs.stop)).any())
             fixed = isinstance(self._schedule.resolve(address), int) and all(self._family(s).base == 0 for s in stores)
             self._sources[site.tick] = _Source(varies, frozenset(stores), fixed, bool(inside))
         return self._sources[site.tick]
-
-    def _carries(self, load: Node, stores: list[int]) -> bool:
-        """Whether the load may run before the nest has written its address."""
-        return min(self._writers.stores[store].site.tick for store in stores) > load.args[1].tick
 
     def _loads(self, values: list[Value]) -> tuple[list[Node], bool]:
         """The loads that flow into a value, and whether a loop accumulates them."""
@@ -140,6 +137,7 @@ class Stages:
 
     def _visit(self, store: int, reducing: bool, seen: set[tuple[int, bool]]) -> None:
         """Mark what the reductions behind a store read."""
+        reducing |= self._copies(store)
         if (store, reducing) in seen:
             return
         seen.add((store, reducing))
@@ -151,7 +149,14 @@ class Stages:
             for other in [other for other in source.stores if self._varies(other)]:
                 if reducing and not source.inside:
                     self._marked[other] = self._marked.get(other, False) or not source.fixed
+                    self._readers[other].add(self._writers.stores[store].site.nest[:1])
                 self._visit(other, reducing and (source.inside or source.fixed), seen)
+
+    def _copies(self, store: int) -> bool:
+        """What a loop copies is whole too. As a tensor of its own, one branch of a concatenation stays apart."""
+        value, sources = self._plain(self._writers.stores[store].value), self._flow(store).sources
+        looped = self._family(store).base != 0 and isinstance(value, Node) and value.op == "load"
+        return looped and store in self._marked and not sources[0].inside
 
     def _revisits(self, store: int, source: _Source) -> bool:
         """Whether the store adds to what it, or a later copy of it, stored in an earlier iteration."""
@@ -202,7 +207,7 @@ class Stages:
         writers = np.unique(self._writers.find(np.array(gap), np.full(len(gap), end))[0]).tolist()
         return all(writer >= 0 and not self._varies(writer) for writer in writers)
 
-    def _touching(self, spans: list[tuple[int, int, int]]) -> list[list[tuple[int, int, int]]]:
+    def _touching(self, spans: Run) -> list[Run]:
         runs, reach = [[spans[0]]], spans[0][1]
         for low, high, store in spans[1:]:
             if low > reach and not self._is_padding(range(reach, low, 4), store):
@@ -215,7 +220,7 @@ class Stages:
         """A pool may skip the last rows of a tensor, which unrolled stores of the same nest write."""
         nests = {self._writers.stores[store].site.nest[:1] for store in self._marked} - {()}
         for family in self._writers.families:
-            if family.base != 0 and family.loop and family.loop.nest[:1] in nests:
+            if family.base != 0 and family.span[0] <= family.span[1] and family.loop and family.loop.nest[:1] in nests:
                 for store in family.members.tolist():
                     self._marked.setdefault(store, False)
 
@@ -243,10 +248,26 @@ class Stages:
         by_level = defaultdict(list)
         for store in sorted(filter(self._varies, self._marked)):
             by_level[self._level(store, cuts, levels)].append((*self._span(store), store))
+        runs = [run for spans in by_level.values() for run in self._touching(sorted(spans))]
+        joined: list[Run] = []
+        for run in sorted(run for run in runs if any(self._marked[store] for _, _, store in run)):
+            before = next((other for other in joined if self._continues(other, run)), None)
+            if before is None:
+                joined.append(run)
+            else:
+                before.extend(run)
         stages = []
-        for run in [run for spans in by_level.values() for run in self._touching(sorted(spans))]:
-            if any(self._marked[store] for _, _, store in run):
-                starts, ends = zip(*[self._period(self._writers.stores[s].site) for _, _, s in run], strict=True)
-                span = range(run[0][0], max(high for _, high, _ in run))
-                stages.append(self._stage(span, range(min(starts), max(ends) + 1)))
+        for run in joined:
+            starts, ends = zip(*[self._period(self._writers.stores[s].site) for _, _, s in run], strict=True)
+            span = range(run[0][0], max(high for _, high, _ in run))
+            stages.append(self._stage(span, range(min(starts), max(ends) + 1)))
         return sorted([stage for stage in stages if len(stage.addresses)], key=lambda stage: stage.time)
+
+    def _continues(self, first: Run, second: Run) -> bool:
+        """The pieces of a concatenation may be of different levels. They adjoin, have one reader, and are unrelated."""
+        if max(high for _, high, _ in first) != second[0][0]:
+            return False
+        a, b = ({store for _, _, store in run} for run in (first, second))
+        if not set().union(*[self._readers[s] for s in a]) & set().union(*[self._readers[s] for s in b]):
+            return False
+        return all(self._level(max(later), earlier, {}) == 1 for earlier, later in ((a, b), (b, a)))
