@@ -19,7 +19,7 @@ from btdsec.report.record import describe_kernels, describe_model, describe_veri
 from btdsec.run_folder import Location, check_free, staged
 from btdsec.tracer import provenance
 from btdsec.tracer.errors import BtdsecError, UnsupportedError, VerificationError
-from btdsec.verification import Verification, check_kernels, check_network
+from btdsec.verification import Verification, check_kernels, check_network, without_overflows
 from btdsec.verification.observations import Observation, Observer
 
 log = logging.getLogger(__name__)
@@ -87,6 +87,7 @@ def _recover(binary: Binary) -> tuple[Graph, Verification, dict[str, Any]]:
             observations = observer.results(raised.graph) if complete else _partial_results(observer, raised)
             checks = check_kernels(raised, observations)
             whole = check_network(network, observations) if complete else ()
+            whole = without_overflows(whole, raised.graph, observations)
             verification = Verification(raised.kernels, checks, whole, runner.name, program.inlined)
     verified = describe_verification(verification)
     report = {

@@ -120,6 +120,13 @@ def test_inputs_on_which_the_binary_is_not_finite_are_drawn_again(build, activat
     assert kinds[:2] == ["ordinary", "large"]
 
 
+def test_an_overflow_that_a_relu_swallows_is_not_blamed_on_the_network(build):
+    path = build(nn.Sequential(Overflowing(), nn.ReLU()), (1, 64))
+    with btdsec.decompile(path) as recovered:
+        assert recovered.report["model"]["operators"] == {"Mul": 1, "Sigmoid": 1}
+        assert "large" not in [row["kind"] for row in recovered.report["verification"]["inputs"]]
+
+
 def test_rounding_in_an_ill_conditioned_kernel_passes(build):
     torch.manual_seed(0)
     dense = nn.Linear(2048, 512)

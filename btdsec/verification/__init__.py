@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from btdsec.graph.ir import Graph, Tensor, in_order
-from btdsec.graph.runtime import Session
+from btdsec.graph.runtime import Session, evaluate
 from btdsec.raising.result import Kernel, Placed, Raised
 from btdsec.verification.observations import Observation
 from btdsec.verification.tolerance import Difference, Function, compare, logarithm, sensitivity
@@ -114,6 +114,20 @@ def check_network(graph: Graph, observations: Sequence[Observation], build: Func
                 plain = np.abs(actual.ravel().astype(np.float64) - expected)[np.isfinite(expected)]
                 differences.append(dataclasses.replace(difference, absolute=float(plain.max(initial=0))))
     return tuple(differences)
+
+
+def without_overflows(differences: Differences, raw: Graph, observations: Sequence[Observation]) -> Differences:
+    """Leaves out a failed input on which the binary's own arithmetic, as raised, gives NaN.
+
+    A ReLU can turn that NaN into zero before any buffer shows it, while a named activation never overflows.
+    """
+    failed = {difference.input for difference in differences if not difference.passed} - {"ordinary"}
+    spoilt = {
+        observation.name
+        for observation in observations
+        if observation.name in failed and any(np.isnan(y).any() for y in evaluate(raw, observation.inputs))
+    }
+    return tuple(difference for difference in differences if difference.input not in spoilt)
 
 
 def _is_softmax(tensor: Tensor) -> bool:

@@ -11,7 +11,7 @@ from btdsec.graph.ops import is_constant, scalar, variables
 from btdsec.graph.pytorch.layers import padded
 from btdsec.graph.pytorch.scope import Lowering, Scope, call, literal, torch_dtype
 
-_INFIX = {"Add": "+", "Sub": "-", "Mul": "*", "MatMul": "@", "And": "&", "Or": "|"}
+_INFIX = {"Sub": "-", "Mul": "*", "MatMul": "@", "And": "&", "Or": "|"}
 _COMPARISONS = {"Less": "<", "LessOrEqual": "<=", "Equal": "=="}
 _TORCH = ("Abs", "Ceil", "Cos", "Erf", "Exp", "Floor", "Log", "Round", "Sigmoid", "Sign", "Sin", "Sqrt", "Tanh")
 _FUNCTIONAL = ("HardSigmoid", "HardSwish", "Mish", "Relu", "Silu", "Softplus")
@@ -28,6 +28,11 @@ def _infix(symbol: str) -> Lowering:
     left = (*products, *sums) if symbol in ("+", "-") else products if symbol in ("*", "/", "@") else ()
     right = products if symbol in ("+", "-") else ()
     return lambda s, t: f"{s.operand(t.inputs[0], left)} {symbol} {s.operand(t.inputs[1], right)}"
+
+
+def _add(s: Scope, t: Tensor) -> str:
+    text = _infix("+")(s, t)
+    return " - ".join(text.rsplit(" + -", 1)) if not t.inputs[1].shape and (scalar(t.inputs[1]) or 0) < 0 else text
 
 
 def _divide(s: Scope, t: Tensor) -> str:
@@ -118,6 +123,7 @@ FUNCTIONS: dict[str, Lowering] = {
     **{op: _unary(f"torch.{op.lower()}") for op in _TORCH},
     **{op: _unary(f"F.{op.lower()}") for op in _FUNCTIONAL},
     **dict.fromkeys(_REDUCTIONS, _reduce),
+    "Add": _add,
     "Cast": lambda s, t: f"{s.operand(t.inputs[0])}.to({torch_dtype(t.dtype)})",
     "Clip": _clip,
     "Concat": _concat,
