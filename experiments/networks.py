@@ -72,7 +72,17 @@ class Blocks:
         return self.layer("Conv")(source, target, kernel, stride, padding, dilation, groups, self.rng.random() < 0.8)
 
     def activation(self) -> nn.Module:
-        named = [nn.ReLU, nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.Sigmoid, nn.SiLU, nn.Tanh, nn.Hardswish, nn.Hardsigmoid]
+        named: list[Any] = [
+            nn.ReLU,
+            nn.ReLU,
+            nn.ReLU6,
+            nn.LeakyReLU,
+            nn.Sigmoid,
+            nn.SiLU,
+            nn.Tanh,
+            nn.Hardswish,
+            nn.Hardsigmoid,
+        ]
         nameless = partial(Formula, lambda x: x / (1 + x.abs()))
         return self.rng.choice([*named, nn.GELU, nn.ELU, nn.Softplus, nn.Mish, nameless])()
 
@@ -155,7 +165,7 @@ class Blocks:
         return Formula(lambda x, gate: x * torch.sigmoid(gate(x.mean(axes, keepdim=True))), gate)
 
     def reduction(self) -> nn.Module:
-        reduce = self.rng.choice([torch.amax, torch.amin, torch.mean, torch.sum])
+        reduce: Any = self.rng.choice([torch.amax, torch.amin, torch.mean, torch.sum])
         axis = self.rng.randint(1, 1 + len(self.space))
         return Formula(lambda x: x - 0.25 * reduce(x, axis, keepdim=True))
 

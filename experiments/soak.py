@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
-import io
 import itertools
 import re
 import runpy
@@ -15,6 +13,7 @@ import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -38,7 +37,7 @@ def count_products(model: onnx.ModelProto) -> int:
     return sum(node.op_type in _PRODUCTS and node.input[1] not in factors for node in model.graph.node)
 
 
-def joined(outputs: object) -> np.ndarray:
+def joined(outputs: Any) -> np.ndarray:
     parts = outputs if isinstance(outputs, tuple | list) else [outputs]
     return np.concatenate([np.asarray(part).reshape(len(part), -1) for part in parts], axis=1)
 
@@ -79,11 +78,13 @@ def cause_of(message: str) -> str:
 
 def build(network: Network, path: Path, level: str, cpu: str, seed: int) -> onnx.ModelProto | None:
     """None if PyTorch or TVM turns the network down, which says nothing about btdsec."""
-    with contextlib.suppress(Exception), contextlib.redirect_stdout(io.StringIO()):
+    try:
         source = export_onnx(network.module, network.inputs[:1], fold_batch_norm=level != "unfused")
         compile_library(source, path, level=level, cpu=cpu, seed=seed)
-        return source
-    return None
+    except Exception as cause:
+        print(f"Could not compile: {cause!r:.200}")
+        return None
+    return source
 
 
 def soak(options: argparse.Namespace, root: Path) -> int:
