@@ -79,6 +79,7 @@ def _unchanged_images(victim: Victim, examples: Examples) -> Outcome:
 def _encoding(stored: dict[str, Any], input_shape: tuple[int, ...], data: DataSettings, notes: Notes) -> Encoding:
     fields: dict[str, Any] = {key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()}
     earlier = Encoding(**fields)
+    data.check_channels(earlier.image_shape[0])
     flat = np.count_nonzero(np.array(input_shape) > 1) == 1 and math.prod(input_shape) == math.prod(earlier.image_shape)
     if flat or input_shape == earlier.input_shape:
         layout = data.layout or earlier.layout

@@ -32,7 +32,7 @@ data:
   ignore_labels: false
   class_names: null
   limit: 128
-  fit: crop
+  fit: null
   resize: null
   layout: null
   bgr: null

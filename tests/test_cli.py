@@ -123,10 +123,17 @@ def test_an_art_attack_from_the_users_own_folder(digits, tmp_path):
     assert result.attack["name"] == "BasicIterativeMethod" and result.success_in_tvm() == 1
 
 
-@pytest.mark.parametrize("launcher", ["basic", "joblib"])
-def test_a_sweep_decompiles_once_and_sums_up(launcher, digits, tmp_path, capfd):
+def test_a_sweep_sums_up_the_jobs_that_did_not_fail(digits, tmp_path, capsys):
+    words = ["-m", f"target.path={tmp_path / 'gone.so'},{digits[1]}", f"data.path={digits[0].data}", "data.limit=4"]
+    assert main([*words, f"output_dir={tmp_path}"]) == 1
+    assert "gone.so" in capsys.readouterr().err
+    rows = csv.DictReader((tmp_path / "summary.csv").read_text().splitlines())
+    assert [row["verdict"] for row in rows] == ["failed", "inconclusive"]
+
+
+def test_a_sweep_decompiles_once_and_sums_up(digits, tmp_path, capfd):
     words = ["--multirun", "attack", digits[0].binary, f"data.path={digits[0].data}", "data.limit=20"]
-    run(tmp_path, *words, "attack.eps=1/255,64/255", f"hydra/launcher={launcher}")
+    run(tmp_path, *words, "attack.eps=1/255,64/255", "hydra/launcher=joblib")
     assert capfd.readouterr().err.count("Recovering the operators") == 1
     rows = list(csv.DictReader((tmp_path / "summary.csv").read_text().splitlines()))
     assert [row["attack.eps"] for row in rows] == ["1/255", "64/255"]

@@ -54,6 +54,9 @@ class Listing:
         else:
             chosen = sorted(order[:wanted])
             images = arrays.array_images(self.array[chosen], shape, self.settings, notes)
+        resized = self.array is None or self.array[0].size != images[0].size
+        if resized and self.settings.fit is None and self.settings.resize is None:
+            notes.assume("data.fit", "crop", "an image of another size is scaled, and its centre is cropped")
         labels = None if self.labels is None else np.array(self.labels, np.int64)[chosen]
         return Dataset(images, labels, np.array([self.sources[index] for index in chosen]))
 

@@ -42,7 +42,7 @@ def fitted(image: Image.Image, shape: Shape, settings: DataSettings) -> np.ndarr
         image = ImageOps.fit(image, (settings.resize, settings.resize), Image.Resampling.BILINEAR)
         top, left = (settings.resize - height) // 2, (settings.resize - width) // 2
         image = image.crop((left, top, left + width, top + height))
-    elif settings.fit == "crop":
+    elif settings.fit != "stretch":
         image = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
     else:
         image = image.resize((width, height), Image.Resampling.BILINEAR)

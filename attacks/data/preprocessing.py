@@ -50,9 +50,7 @@ def image_layout(input_shape: tuple[int, ...], settings: DataSettings) -> Encodi
         raise InputError(
             f"This is not an image classifier: its input has shape {list(input_shape)}. Only decompile it."
         )
-    for key in ("mean", "std"):
-        if len(settings.per_channel(key) or (0,)) not in (1, shape[0]):
-            raise InputError(f"data.{key} does not fit the network's {shape[0]} channel(s). Give one value for each.")
+    settings.check_channels(shape[0])
     return Encoding(input_shape, shape, layout)
 
 

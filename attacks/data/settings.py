@@ -15,7 +15,7 @@ class DataSettings:
     ignore_labels: bool = False
     class_names: list | str | None = None
     limit: int | None = 128
-    fit: str = "crop"
+    fit: str | None = None
     resize: int | None = None
     layout: str | None = None
     bgr: bool | None = None
@@ -26,7 +26,7 @@ class DataSettings:
     def __post_init__(self) -> None:
         within(self.limit, "data.limit", 1)
         within(self.resize, "data.resize", 1, 16384)
-        one_of(self.fit, ("crop", "stretch"), "data.fit")
+        one_of(self.fit, (None, "crop", "stretch"), "data.fit")
         one_of(self.layout, (None, "nchw", "nhwc"), "data.layout")
         one_of(self.scale, (None, 1, 255), "data.scale")
         if self.resize and self.fit == "stretch":
@@ -42,6 +42,11 @@ class DataSettings:
         if value is None:
             return None
         return tuple(number(item, f"data.{key}") for item in (value if isinstance(value, list) else [value]))
+
+    def check_channels(self, channels: int) -> None:
+        for key in ("mean", "std"):
+            if len(self.per_channel(key) or (0,)) not in (1, channels):
+                raise InputError(f"data.{key} does not fit the network's {channels} channel(s). Give one for each.")
 
     @property
     def looks_like_bytes(self) -> bool:

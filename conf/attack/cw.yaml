@@ -7,7 +7,7 @@ norm: inf
 target_class: null
 batch_size: 1  # ART takes one gradient of the whole batch for each class in it
 confidence: 0.2
-initial_const: 20.0  # ART returns the clean image if its search for this constant ends too low
-binary_search_steps: 2
-max_iter: 8
+initial_const: 50.0  # ART returns the clean image if its search for this constant ends too low
+binary_search_steps: 1  # more steps find smaller changes
+max_iter: 6
 learning_rate: 0.01
