@@ -76,7 +76,7 @@ class Schedule:
         return dict(zip([loop.counter for loop in loops], np.indices(shape, sparse=True), strict=True)), shape
 
     def sample(self, loop: Loop | None, conditions: tuple[Value, ...], count: int) -> Environment:
-        """Up to `count` iterations in which the conditions hold. First and last ones, being special, are drawn often."""
+        """Up to `count` iterations in which the conditions hold. First and last ones are drawn most often."""
         nest = loop.nest if loop else ()
         trips, rng = np.array([self.trips[outer] for outer in nest], int), np.random.default_rng(0)
         draws = np.clip(rng.integers(-(trips // 4), trips + trips // 4, (count, len(nest))), 0, trips - 1)

@@ -11,6 +11,7 @@ import numpy as np
 from btdsec.tracer.errors import LimitError
 from btdsec.tracer.isa import instruction_set
 from btdsec.tracer.program import Frame, Image
+from btdsec.tracer.summary.dataflow import Dataflow
 from btdsec.tracer.summary.formula import Formula, Formulas
 from btdsec.tracer.summary.interpreter import Interpreter
 from btdsec.tracer.summary.memory import Memory
@@ -76,7 +77,7 @@ class Summary:
 
     def stages(self, inputs: range, outputs: list[range]) -> list[Stage]:
         with _deep():
-            stages = Stages(self.writers, self._shortcuts, self._loads, inputs, self.memory.mask).find(outputs)
+            stages = Stages(Dataflow(self.writers, self._shortcuts, self._loads, inputs)).find(outputs)
         self.writers.add_arrays([range(stage.addresses[0], stage.addresses[-1] + 4) for stage in stages])
         self._shortcuts = Shortcuts(self.writers, self.memory.mask)
         return stages
