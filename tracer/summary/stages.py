@@ -125,20 +125,21 @@ class Stages:
     def _touching(self, spans: list[_Span]) -> list[list[_Span]]:
         runs, reach = [[spans[0]]], spans[0].stop
         for span in spans[1:]:
-            apart = span.start >= reach and self._copied_apart(runs[-1][-1].store, span.store)
-            if apart or (span.start > reach and not self._is_padding(range(reach, span.start, 4), span.store)):
+            before = runs[-1][-1].store
+            apart = span.start >= reach and self._copied_apart(before, span.store)
+            if apart or (span.start > reach and not self._is_padding(range(reach, span.start, 4), before, span.store)):
                 runs.append([])
             runs[-1].append(span)
             reach = max(reach, span.stop)
         return runs
 
     def _copied_apart(self, first: int, second: int) -> bool:
-        """Neighbours in memory that different loops copy are different tensors."""
-        a, b = (self._readers[store] & self._copiers for store in (first, second))
-        return bool(a and b and not a & b)
+        """A copy takes a whole tensor, so a neighbour in memory that something else reads is another."""
+        a, b = self._readers[first], self._readers[second]
+        return bool(a and b and not a & b and (a | b) & self._copiers)
 
-    def _is_padding(self, gap: range, store: int) -> bool:
-        if len(gap) > MAX_PADDING:
+    def _is_padding(self, gap: range, before: int, store: int) -> bool:
+        if len(gap) > MAX_PADDING or self._data.nest(before) is not self._data.nest(store):
             return False
         writers = np.unique(self._writers.find(np.array(gap), np.full(len(gap), self._period(store)[1]))[0]).tolist()
         return all(writer >= 0 and not self._data.varies(writer) for writer in writers)

@@ -44,6 +44,7 @@ class Family:
         self.loop, self.base, self.conditions = key
         self.members, self.offsets = np.array(members).T  # positions in the list of stores, and their constants
         self.times = times[self.members]
+        self.end = schedule.time(self.loop.nest[0].end) if self.loop else self.times[-1]
         self.indexed = loops_of(self.base)
         self.revisiting = [outer for outer in (self.loop.nest if self.loop else ()) if outer not in self.indexed]
 
@@ -141,11 +142,14 @@ class Writers:
         waiting = []
         for index in np.flatnonzero(lows < highs)[::-1]:
             family, queries = self.families[index], covered[lows[index] : highs[index]]
-            queries = queries[before[queries] > family.times[0]]
+            # Newest first, so that a buffer's earlier tenants are not searched at all.
+            queries = queries[(before[queries] > family.times[0]) & (time[queries] < family.end)]
             if len(queries):
                 which, member, clock = family.candidates(addresses[queries])
                 queries = queries[which]
-                waiting.append((family, queries, member, clock, before[queries] - 1 - family.times[member]))
+                limit = before[queries] - 1 - family.times[member]
+                if again := self._advance(store, time, family, queries, member, clock, limit):
+                    waiting.append(again)
         for _ in range(MAX_RETREATS):
             if not waiting:
                 break
