@@ -16,7 +16,7 @@ def test_a_wheel_works_outside_the_checkout(lenet, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     for package in PACKAGES:
         shutil.copytree(ROOT / package, source / package, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "LICENSE"):
+    for name in ("pyproject.toml", "LICENSE", "README.md"):
         shutil.copy(ROOT / name, source)
     expected = {
         Path("btdsec", *file.relative_to(source).parts[package == "btdsec" :])
