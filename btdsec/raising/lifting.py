@@ -9,14 +9,14 @@ from functools import partial, reduce
 import numpy as np
 
 from btdsec.graph.ir import Tensor, elementwise
-from btdsec.raising import nested, pieces, pooling, products
+from btdsec.raising import nested, pieces, pooling, products, weights
 from btdsec.raising.convolution import convolution
 from btdsec.raising.embedding import embedding
 from btdsec.raising.field import Field, Mismatch, constant_of, require
 from btdsec.raising.nested import Group
 from btdsec.raising.resizing import linear_resize
 from btdsec.raising.scope import Scope
-from btdsec.raising.taps import Reduction, scaled
+from btdsec.raising.taps import Reduction, rescaled, scaled
 from btdsec.tracer.summary.formula import CONSTANT_KIND, Formula, Term
 
 BOOL = np.dtype(bool)
@@ -99,7 +99,9 @@ class Lifter:
         coordinates = reduction.coordinates(reduction.sample)[: reduction.sample.counts[0]]
         one_row = len(coordinates) == reduction.source_shape[-1] and not np.ptp(coordinates[:, :-1], axis=0).any()
         rules: list[Callable[[Reduction], Tensor]] = [conv, partial(conv, transposed=True)]
-        return [dense, *rules] if one_row else [*rules, dense]
+        rules = [dense, *rules] if one_row else [*rules, dense]
+        rules += [partial(rescaled, rule, partial(weights.factor, self.scope.constants)) for rule in rules]
+        return [*rules, partial(rescaled, linear_resize, lambda taps: np.bincount(taps.owner, taps.weight))]
 
     @staticmethod
     def _first_of(rules: Iterator[Callable[[], Tensor]]) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -81,3 +81,16 @@ class Reduction:
 def scaled(x: Tensor, factors: Field[float]) -> Tensor:
     factor = constant_of(factors)
     return x if factor.shape == () and close(factor.value, 1, 1e-6) else elementwise("Mul", x, factor)
+
+
+def rescaled(rule: Callable[[Reduction], Tensor], factor: Callable[[Taps], np.ndarray], reduction: Reduction) -> Tensor:
+    """The rule's operator, followed by a constant factor that differs from one position to the next."""
+
+    def read(points: np.ndarray, values: Sequence[Any]) -> Taps:
+        taps = reduction.read(points, values)
+        factors = factor(taps)
+        require(np.isfinite(factors).all() and factors.all(), "its weights have no common factor")
+        return replace(taps, weight=taps.weight / factors[taps.owner])
+
+    require(not close(factor(reduction.sample), 1).all(), "its weights have no common factor")
+    return scaled(rule(replace(reduction, read=read)), reduction.per_element(factor))

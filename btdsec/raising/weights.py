@@ -10,6 +10,7 @@ import numpy as np
 
 from btdsec.raising.field import Mismatch, close, require
 from btdsec.raising.taps import Reduction, Taps
+from btdsec.tracer.summary.arithmetic import to_float
 from btdsec.tracer.summary.memory import Memory
 
 BY_VALUE_BELOW = 8192  # weights; a larger layer's are located and then read in one piece
@@ -103,3 +104,10 @@ def _read(constants: Memory, first: np.ndarray, relative: np.ndarray) -> np.ndar
     for start in range(0, len(first), step):
         weights[start : start + step] = floats[first[start : start + step, None] + relative]
     return weights
+
+
+def factor(constants: Memory, taps: Taps) -> np.ndarray:
+    """Per element, the ratio of its terms' weights to the stored ones."""
+    stored = to_float(constants.read(taps.origin, 4)[0]).astype(np.float64)
+    with np.errstate(all="ignore"):
+        return np.bincount(taps.owner, stored * taps.weight) / np.bincount(taps.owner, stored * stored)

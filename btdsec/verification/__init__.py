@@ -117,17 +117,24 @@ def check_network(graph: Graph, observations: Sequence[Observation], build: Func
 
 
 def without_overflows(differences: Differences, raw: Graph, observations: Sequence[Observation]) -> Differences:
-    """Leaves out a failed input on which the binary's own arithmetic, as raised, gives NaN.
+    """Leaves out a failed input on which the binary's own arithmetic, as raised, gives NaN or overflows.
 
+    Fast-math division turns an infinite exponential into NaN.
     A ReLU can turn that NaN into zero before any buffer shows it, while a named activation never overflows.
     """
     failed = {difference.input for difference in differences if not difference.passed} - {"ordinary"}
     spoilt = {
         observation.name
         for observation in observations
-        if observation.name in failed and any(np.isnan(y).any() for y in evaluate(raw, observation.inputs))
+        if observation.name in failed and _overflows(raw, observation.inputs)
     }
     return tuple(difference for difference in differences if difference.input not in spoilt)
+
+
+def _overflows(raw: Graph, inputs: Sequence[np.ndarray]) -> bool:
+    powers = tuple(tensor for tensor in in_order(raw.outputs) if tensor.op == "Exp")
+    results = evaluate(Graph(raw.inputs, (*powers, *raw.outputs)), inputs)
+    return any(np.isnan(y).any() for y in results) or any(np.isinf(y).any() for y in results[: len(powers)])
 
 
 def _is_softmax(tensor: Tensor) -> bool:

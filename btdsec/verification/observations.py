@@ -39,6 +39,7 @@ def _positive(scale: float) -> Draw:
 _KINDS: dict[str, tuple[Draw, ...]] = {
     "ordinary": (_signed(1), _positive(1)),
     "large": (_signed(64), _signed(8), _positive(64), _signed(3)),
+    "loud": (_signed(6), _positive(6)),
     "pixels": (_positive(255), _positive(1)),
     "small": (_signed(1 / 32), _positive(1 / 32)),
 }
@@ -106,8 +107,11 @@ class Observer:
         yield ordinary
         started = time.perf_counter()
         yield self._observe("large", rng)
+        seconds = time.perf_counter() - started
+        if self._program.inlined:  # an overflow may hide inside it, and rule the large input out
+            yield self._observe("loud", rng)
         size = sum(value.nbytes for value in ordinary.written.values())
-        if time.perf_counter() - started < _QUICK_SECONDS and size < _SMALL_BYTES:
+        if seconds < _QUICK_SECONDS and size < _SMALL_BYTES:
             yield self._observe("pixels", rng)
             yield self._observe("small", rng)
             if len(self._program.calls) > 1:

@@ -109,6 +109,9 @@ class Formulas:
         merged = {term: weight for term, weight in merged.items() if weight}
         if len(addresses) > 1:
             addresses, weights, origins = _ascending(addresses, weights, origins)
+        if centred := self._centred(addresses, weights):
+            total, weight, addresses, weights, origins = *centred, _NOWHERE
+            merged[total] = merged.get(total, 0) + weight
         if not merged and not len(addresses):
             return self.number(bias)
         if (
@@ -130,6 +133,19 @@ class Formulas:
                 bias, addresses, weights, origins, ordered, kind, anchor, None, any([term.shares for term in merged])
             )
         return self._known[key]
+
+    def _centred(self, addresses: np.ndarray, weights: np.ndarray) -> tuple[Term, float, np.ndarray, np.ndarray] | None:
+        """x - mean(x) keeps its mean apart: the plain sum, its weight, and the read that is left."""
+        if len(weights) < 4 or len(set(weights[:4].tolist())) > 2:
+            return None
+        common = float(np.median(weights[:3]))
+        odd = np.flatnonzero(weights != common)
+        if len(odd) != 1 or np.ptp(np.searchsorted(self.bounds, addresses[[0, -1]], "right")):
+            return None
+        distinct = np.unique(addresses)
+        total = self.sum(0.0, (), distinct, np.ones(len(distinct)), np.full(len(distinct), -1))
+        own = weights[odd] - common * (len(distinct) == len(addresses))
+        return self.term("shared", (total,)), common, addresses[odd], own
 
     def term(self, op: str, args: tuple[Formula, ...]) -> Term:
         if (op, args) not in self._known:

@@ -22,10 +22,10 @@ def _single_use(root: Formula) -> set[Formula]:
     while todo:
         formula = todo.pop()
         wide = len(formula.terms) > WIDE
-        for term, weight in formula.terms[:2] if wide else formula.terms:
+        for term, _ in formula.terms[:2] if wide else formula.terms:
             if term.op == "shared":
                 shared.add(term.args[0])
-                if wide or (len(formula.addresses) == 1 and weight < 0):  # the latter is x - mean
+                if wide:
                     kept.add(term.args[0])
             for arg in term.args[:WIDE]:
                 if arg not in users:

@@ -91,7 +91,9 @@ class Stages:
         nests = {self._data.nest(store) for store in self._marked}
         for family in self._writers.families:
             if family.base != 0 and family.span[0] <= family.span[1] and self._data.nest(family.members[0]) in nests:
-                self._marked |= dict.fromkeys(family.members.tolist(), family in arrays)
+                scratch = self._data.nest(family.members[0]) in family.revisiting
+                if family in arrays or not scratch:
+                    self._marked |= dict.fromkeys(family.members.tolist(), family in arrays)
 
     def _cluster(self, cuts: set[int]) -> list[Stage]:
         """Marked stores of one level that touch each other."""
