@@ -102,6 +102,26 @@ def _multiply_high(extend: Callable[[Value, int], Value]) -> Handler:
     return binary(lambda a, b: pack(times(split(a, 16), split(b, 16)), 16))
 
 
+def _dot(extend: Callable[[Value, int], Value], bits: int, lowest: int, highest: int) -> Handler:
+    times = _each(lambda x, y: apply("mul", extend(x, bits), sext(y, bits)))
+
+    def result(a: Words, b: Words) -> Words:
+        products = times(split(a, bits), split(b, bits))
+        return pack(
+            [lanes.clamp(total, lowest, highest) for total in _each(add)(products[::2], products[1::2])], 2 * bits
+        )
+
+    return binary(result)
+
+
+def _saturating(sign: int, bits: int, *, signed: bool) -> Handler:
+    extend, lowest = (sext, -(1 << bits - 1)) if signed else (zext, 0)
+    total = _each(
+        lambda x, y: lanes.clamp(add(extend(x, bits), extend(y, bits), sign), lowest, lowest + (1 << bits) - 1)
+    )
+    return binary(lambda a, b: pack(total(split(a, bits), split(b, bits)), bits))
+
+
 def _saturate(bits: int, lowest: int, highest: int) -> Handler:
     def result(a: Words, b: Words) -> Words:
         return pack([lanes.clamp(sext(x, bits), lowest, highest) for x in split(a + b, bits)], bits // 2)
@@ -210,6 +230,14 @@ HANDLERS: dict[str, Handler] = {
     "phaddd": binary(halves(lambda a, b: [add(*(a + b)[k : k + 2]) for k in range(0, 8, 2)])),
     "pmuldq": _widening(sext),
     "pmuludq": _widening(zext),
+    "pmaddwd": _dot(sext, 16, -(1 << 32), 1 << 32),
+    "pmaddubsw": _dot(zext, 8, -0x8000, 0x7FFF),
+    **{
+        f"p{name}{kind}{suffix}": _saturating(sign, WIDTHS[suffix], signed=kind == "s")
+        for name, sign in {"add": 1, "sub": -1}.items()
+        for kind in ("s", "us")
+        for suffix in "bw"
+    },
     "pmulhw": _multiply_high(sext),
     "pmulhuw": _multiply_high(zext),
     "packssdw": _saturate(32, -0x8000, 0x7FFF),
