@@ -36,6 +36,7 @@ def swapped(x, grouped):
 
 
 MAP = (1, 4, 9, 11)
+RAMP = torch.linspace(0.5, 2, MAP[-1])
 CASES = {
     "strided dilated grouped": (lambda: nn.Conv2d(4, 6, (5, 3), 2, (4, 2), 2, 2), MAP, {"Conv": 1}),
     "uneven padding": (lambda: nn.Sequential(nn.ZeroPad2d((0, 1, 2, 0)), nn.Conv2d(4, 4, 3, 2)), MAP, {"Conv": 1}),
@@ -56,6 +57,10 @@ CASES = {
     "swapped axes": (lambda: Function(swapped, nn.Conv2d(4, 6, 1, groups=2)), MAP, {"Conv": 1, "Gather": 0}),
     "attention": (lambda: Function(attention, nn.Linear(8, 6), nn.Linear(8, 6)), (1, 5, 8), {"Softmax": 1}),
     "layer norm": (lambda: nn.LayerNorm(8), (1, 5, 8), {"LayerNormalization": 1}),
+    "centred": (lambda: Function(lambda x: x - 0.25 * x.mean(2, keepdim=True)), MAP, {"Conv": 0, "Linear": 0}),
+    "instance norm": (lambda: nn.InstanceNorm2d(4, affine=True), MAP, {"Conv": 0, "Linear": 0}),
+    "scaled by position": (lambda: Function(lambda x, c: c(x) * RAMP, nn.Conv2d(4, 2, 3, padding=1)), MAP, {"Conv": 1}),
+    "negated through a byte": (lambda: nn.Sequential(nn.Conv2d(4, 2, 1), nn.ELU()), (1, 4, 5, 17), {"Elu": 1}),
     "unnamed curve": (lambda: Function(lambda x: x / (1.5 + x.abs()).sqrt()), MAP, {"Sqrt": 1}),
 }
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from btdsec.tracer.isa import conditions
 from btdsec.tracer.isa.base import Handler, Instruction
-from btdsec.tracer.isa.x86.operands import REGISTERS, Register
+from btdsec.tracer.isa.x86.operands import REGISTERS, Address, Immediate, Register
 from btdsec.tracer.summary.machine import Flags, Machine
-from btdsec.tracer.summary.values import Value, add, apply, negation, sext, sub, zext
-from btdsec.tracer.summary.words import choice, high
+from btdsec.tracer.summary.values import Value, add, apply, negation, parts, sext, sub, zext
+from btdsec.tracer.summary.words import bitwise, choice, field, high
 
 CONDITIONS = {
     **{"e": "eq", "ne": "neq", "l": "lt", "ge": "nlt", "le": "le", "g": "nle", "b": "b", "ae": "nb"},
@@ -84,6 +84,24 @@ def _logic(op: str) -> Callable[..., Value]:
         return value
 
     return result
+
+
+def _logic_in_place(op: str) -> Handler:
+    """A float in memory is negated, or made positive, through its top byte. That is an operation on the word."""
+
+    def execute(m: Machine, i: Instruction) -> Value | None:
+        a, b = i.operands
+        on_sign = isinstance(b, Immediate) and b.number & 0xFF == (0x7F if op == "and" else 0x80)
+        if not (on_sign and isinstance(a, Address) and a.bits == 8 and parts(a.at(m))[1] % 4 == 3):
+            return plain(m, i)
+        address = add(a.at(m), -3)
+        word = bitwise(op, m.load(address, 4), 0x7FFF_FFFF if op == "and" else 0x8000_0000)
+        m.store(address, 4, word)
+        m.set_flags(conditions.of_result(field(word, 24, 8), 8))
+        return None
+
+    plain = _assign(_logic(op))
+    return execute
 
 
 def _and_not(m: Machine, target: Any, a: Any, b: Any) -> Value:
@@ -256,7 +274,7 @@ HANDLERS: dict[str, Handler] = {
     "dec": _assign(_step(-1)),
     "neg": _assign(_negate),
     "not": _assign(lambda m, a: sub(-1, a.read(m))),
-    **{op: _assign(_logic(op)) for op in ("and", "or", "xor")},
+    **{op: _logic_in_place(op) for op in ("and", "or", "xor")},
     "andn": _assign(_and_not),
     "test": lambda m, i: _logic("and")(m, *i.operands),
     "bt": _test_bit,
