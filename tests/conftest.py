@@ -1,5 +1,10 @@
 """Real binaries, compiled while the tests run."""
 
+import os
+
+# The models are tiny, and threads that spin for a busy core make them many times slower.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import onnx
 import pytest
 import torch

@@ -58,6 +58,7 @@ class Loop:
         self._phis: dict[Any, Value] = {}
         self._closed: dict[Any, Value] = {}
         self._last: Value | None = None
+        self._tracing: set[Value] = set()
 
     def carried(self, location: Any) -> Value:
         """What a register or slot holds when an iteration begins."""
@@ -79,8 +80,12 @@ class Loop:
         return value if isinstance(value, int) else Node("exit", self, value)
 
     def at_exit(self, value: Value) -> Value | None:
-        if (copied := restored(value, self.nest)) is not None:
-            return copied
+        if value not in self._tracing:  # what a register is restored from may have been computed from this very exit
+            self._tracing.add(value)
+            copied = restored(value, self.nest)
+            self._tracing.remove(value)
+            if copied is not None:
+                return copied
         value = self.closed(integer(value))
         if DATA in free(value):
             return None

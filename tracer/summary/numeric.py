@@ -39,7 +39,12 @@ def _contexts(variables: frozenset[Node], env: Environment) -> tuple[Environment
     if not variables:
         return {}, np.zeros((), int), 1
     columns = np.broadcast_arrays(*[env[variable] for variable in variables])
-    rows, inverse = np.unique(np.stack([column.ravel() for column in columns]), axis=1, return_inverse=True)
+    stacked = np.stack([column.ravel() for column in columns])
+    order = np.lexsort(stacked)
+    first = np.append(True, (np.diff(stacked[:, order]) != 0).any(0))[: len(order)]
+    inverse = np.empty(len(order), int)
+    inverse[order] = np.cumsum(first) - 1
+    rows = stacked[:, order[first]]
     return dict(zip(variables, rows, strict=True)), inverse.reshape(columns[0].shape), rows.shape[1]
 
 

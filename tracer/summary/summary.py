@@ -24,7 +24,7 @@ from btdsec.tracer.summary.sums import collapse
 from btdsec.tracer.summary.unfolding import Unfolding
 from btdsec.tracer.summary.writers import Writers
 
-MAX_DEPTH = 200_000  # of one expression: a fully unrolled sum is as deep as it is long
+MAX_DEPTH = 12_000  # frames. A fully unrolled sum is as deep as it is long; much more would overflow the C stack
 
 
 @contextmanager
@@ -35,7 +35,7 @@ def _deep() -> Iterator[None]:
         with np.errstate(all="ignore"):
             yield
     except RecursionError:
-        raise LimitError(f"one of its expressions is nested deeper than the limit of {MAX_DEPTH:,}") from None
+        raise LimitError(f"one of its expressions is nested deeper than the limit of {MAX_DEPTH:,} frames") from None
     finally:
         sys.setrecursionlimit(before)
 
