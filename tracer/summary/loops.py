@@ -58,7 +58,7 @@ class Loop:
         self._phis: dict[Any, Value] = {}
         self._closed: dict[Any, Value] = {}
         self._last: Value | None = None
-        self._tracing: set[Value] = set()
+        self._tracing = False
 
     def carried(self, location: Any) -> Value:
         """What a register or slot holds when an iteration begins."""
@@ -79,13 +79,18 @@ class Loop:
         """A value of the last iteration, seen from outside."""
         return value if isinstance(value, int) else Node("exit", self, value)
 
+    def _restored(self, value: Value) -> Value | None:
+        outermost = self.nest[0]
+        if outermost._tracing:  # a search evaluates other values, whose own searches would lead back here
+            return None
+        outermost._tracing = True
+        copied = restored(value, self.nest)
+        outermost._tracing = False
+        return copied
+
     def at_exit(self, value: Value) -> Value | None:
-        if value not in self._tracing:  # what a register is restored from may have been computed from this very exit
-            self._tracing.add(value)
-            copied = restored(value, self.nest)
-            self._tracing.remove(value)
-            if copied is not None:
-                return copied
+        if (copied := self._restored(value)) is not None:
+            return copied
         value = self.closed(integer(value))
         if DATA in free(value):
             return None
@@ -119,7 +124,7 @@ class Loop:
         return seen
 
     def _solve(self, phi: Node) -> None:
-        if (copied := restored(phi, self.nest)) is not None:
+        if (copied := self._restored(phi)) is not None:
             self._closed[phi] = copied
             return
         reach = self._reach(phi)
