@@ -5,10 +5,14 @@ Nothing is simplified first: division by a magic constant or a fused loop costs 
 
 from __future__ import annotations
 
+import math
+import time
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
+from btdsec.tracer.errors import LimitError
 from btdsec.tracer.summary.arithmetic import INTEGER
 from btdsec.tracer.summary.values import Linear, Node, Value
 
@@ -16,6 +20,8 @@ Environment = dict[Any, Any]  # counter -> array; it also keeps what has been ev
 NEVER = -1  # the last iteration of a loop that was not seen to end
 MAX_SEARCH = 1 << 24  # iterations tried, over all contexts, to find where a loop without a closed form ends
 MAX_STEPS = 1 << 15  # of a recurrence without a closed form
+MAX_SECONDS = 120  # of one summary or query; nested loops without closed forms can take exponential time
+deadline: ContextVar[float] = ContextVar("deadline", default=math.inf)  # in this thread's processor time
 
 
 def evaluate(value: Value, env: Environment) -> Any:
@@ -36,6 +42,8 @@ def evaluate(value: Value, env: Environment) -> Any:
 
 def _contexts(variables: frozenset[Node], env: Environment) -> tuple[Environment, np.ndarray, int]:
     """The distinct values of some variables, which of them each position has, and how many there are."""
+    if time.thread_time() > deadline.get():
+        raise LimitError(f"its irregular loops take more than the limit of {MAX_SECONDS} s to tabulate")
     if not variables:
         return {}, np.zeros((), int), 1
     columns = np.broadcast_arrays(*[env[variable] for variable in variables])
