@@ -45,10 +45,11 @@ class Trials:
 
     def _math(self, entry: int, kind: str) -> str | None:
         size = 4 if kind == "f" else 8
-        names = [name for name, (operand, arity) in MATH.items() if operand == kind]
+        count = 3 if kind == "f" else 2  # a third double would not fit in ARM's core registers
+        names = [name for name, (operand, arity) in MATH.items() if operand == kind and arity <= count]
         for point in np.array([(a, b, ADDEND) for a, b in POINTS], np.float32).tolist():
             self.emulator.prepare([0] * 4)
-            for index, value in enumerate(point):
+            for index, value in enumerate(point[:count]):
                 set_float(self.emulator, index, size, self.soft, value)
             if not names or not self._returns(entry):
                 return None
