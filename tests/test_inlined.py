@@ -78,3 +78,13 @@ def test_a_loop_that_depends_on_the_data_is_refused(tmp_path):
     code = "void model(const float *x, float *y) { y[0] = x[0] + x[1]; while (y[0] * y[0] > 1e-3f) y[0] *= 0.5f; }"
     with pytest.raises(BtdsecError, match="depends on the data"):
         btdsec.decompile(library(code, tmp_path), entry="model")
+
+
+def test_a_padded_copy_of_the_input_is_no_layer(tmp_path):
+    code = """static float padded[22];
+    void model(const float x[20], float y[20]) {
+        for (int p = 0; p < 20; p++) padded[p + 1] = x[p];
+        for (int p = 0; p < 20; p++) y[p] = .5f * padded[p] - 2 * padded[p + 1] + 3 * padded[p + 2];
+    }"""
+    with btdsec.decompile(library(code, tmp_path), entry="model", input_shape=(1, 1, 1, 20)) as recovered:
+        assert [kernel["operators"] for kernel in recovered.report["kernels"]] == [[], ["Conv"]]

@@ -83,7 +83,8 @@ class _Function:
         pairs = zip(regions, found.regions, strict=True)
         reread = [(old.placed, new.placed.layout) for old, new in pairs if old.placed.layout != new.placed.layout]
         sources = {region.placed.tensor: region.placed for region in regions}
-        inputs = {sources[x]: None for step in in_order([placed.tensor], sources) for x in step.inputs if x in sources}
+        used = [placed.tensor, *[x for step in in_order([placed.tensor], sources) for x in step.inputs]]
+        inputs = dict.fromkeys(sources[x] for x in used if x in sources)  # a plain copy is its own source
         address = int(self.summary.where(stage.address or self.call.frame.entry), 16)
         return Kernel(address, tuple(inputs), (placed,), failure=failure), reread
 
