@@ -29,6 +29,7 @@ from loader_samples import (
     params_file,
 )
 
+import btdsec
 from btdsec.tracer import limits
 from btdsec.tracer.errors import BtdsecError, InputError, LimitError, UnsupportedError
 from btdsec.tracer.formats import load
@@ -83,6 +84,10 @@ def test_tvm_executable(tmp_path, mode):
 @pytest.mark.parametrize("triple", ["x86_64-linux-gnu", "aarch64-linux-gnu"])
 def test_iree_module(tmp_path, triple):
     assert_close(output_of(iree_module(tmp_path / "module", triple)), [1, *np.tanh(W1 @ X), 1, 1])
+
+
+def test_iree_module_can_be_inspected(tmp_path):
+    assert "IREE" in str(btdsec.inspect(iree_module(tmp_path / "module")))
 
 
 @pytest.fixture

@@ -46,7 +46,9 @@ def _isa(program: Program, code: list[Instruction]) -> Finding:
 
 def _compiler(program: Program) -> Finding:
     frame = program.calls[0].frame
-    three_areas = program.inlined and frame.memory and frame.arguments[1] <= min(frame.addresses)
+    three_areas = (
+        program.inlined and frame.memory and frame.arguments[1:] and frame.arguments[1] <= min(frame.addresses)
+    )
     shared = three_areas and max(frame.addresses) < frame.arguments[2]
     generic = ("a C code generator", "one function holds every layer, with no runtime and no graph")
     verdict, evidence = FAMILIES.get(program.format, FAMILIES["Glow bundle"] if shared else generic)
