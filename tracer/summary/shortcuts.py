@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from btdsec.tracer.summary.values import Node, Value, integer
+import numpy as np
+
+from btdsec.tracer.summary.numeric import evaluate
+from btdsec.tracer.summary.values import Node, Value, free, integer
 from btdsec.tracer.summary.words import high, project
 from btdsec.tracer.summary.writers import Writers
 
@@ -64,7 +67,22 @@ class Shortcuts:
         outside = isinstance(inner, int) or (
             type(inner) is Node and inner.op == "phi" and loop not in inner.args[0].nest
         )
-        return inner if outside else node
+        return inner if outside else self._filled_lane(loop, inner) or node
+
+    def _filled_lane(self, loop: Any, value: Value) -> Node | None:
+        """A vector that a loop fills a lane at a time. What the register held before is junk, and must not be followed."""
+        if type(value) is not Node or value.op != "choice":
+            return None
+        schedule = self._writers.schedule
+        condition, *arms = schedule.resolve(value.args[0]), *map(self, value.args[1:])
+        if free(condition) != {loop.counter} or not isinstance(schedule.resolve(loop.last), int):
+            return None
+        first = np.not_equal(evaluate(condition, {loop.counter: np.arange(schedule.trips[loop])}), 0)
+        for (new, old), taken in ((arms, first), (arms[::-1], ~first)):
+            kept = type(old) is Node and old.op == "phi" and old.args[0] is loop and self(loop.following(old)) is value
+            if kept and taken.any():
+                return Node("iteration", loop, int(np.flatnonzero(taken)[-1]), new)
+        return None
 
     def _choice(self, node: Node, condition: Value, a: Value, b: Value) -> Value:
         return a if self(a) == self(b) else node

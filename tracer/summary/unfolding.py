@@ -158,6 +158,10 @@ class Unfolding:
         loop, inner = node.args
         return self._later(inner, loop, rows.env[loop.parent] + self._last(loop, rows) * self._schedule.period[loop])
 
+    def _iteration(self, node: Node, rows: _Rows) -> np.ndarray:
+        loop, counter, inner = node.args
+        return self._later(inner, loop, rows.env[loop.parent] + counter * self._schedule.period[loop])
+
     def _phi(self, node: Node, rows: _Rows) -> np.ndarray:
         """Each run of the loop gets a block of rows, one per iteration."""
         loop, _, first = node.args
@@ -253,6 +257,7 @@ _STRUCTURAL = {
     "fetch": Unfolding._fetch,
     "phi": Unfolding._phi,
     "exit": Unfolding._exit,
+    "iteration": Unfolding._iteration,
     "choice": Unfolding._choice,
     "select": Unfolding._choice,
     "bitwise": Unfolding._bitwise,
