@@ -46,3 +46,7 @@ PROBE_SECONDS = Limit("time of a native trial run, which may be an endless loop,
 EMULATED_PROBE_SECONDS = Limit("time of an emulated trial run, which may be an endless loop,", 300, "seconds")
 NATIVE_SECONDS = Limit("time of one native run", 300, "seconds")
 EMULATED_SECONDS = Limit("time of one emulated run", 1800, "seconds")
+STEP_SECONDS = Limit("time of one step of an executable, which may be an endless loop,", 60, "seconds")
+STEPS = Limit("number of calls and loops to step through in an executable", 20_000, "steps")
+THREADS = Limit("number of threads that an executable starts", 64, "threads")
+WRITTEN_SIZE = Limit("size of what an executable prints or saves", 256 * MIB, "bytes")

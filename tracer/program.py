@@ -77,6 +77,18 @@ class Call:
     outputs: tuple[View, ...]
 
 
+@dataclass(frozen=True)
+class Launch:
+    """How to start an executable, and what is known of the network inside it."""
+
+    path: Path
+    args: tuple[str, ...]
+    folder: Path  # in which it runs
+    readable: tuple[Path, ...]  # besides the system's libraries
+    entry: int | None = None  # as a disassembler shows it
+    input_size: int | None = None  # in elements
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     path: Path
@@ -87,3 +99,4 @@ class Program:
     outputs: tuple[View, ...]
     inlined: bool = False  # one call holds many layers, so their borders must be found in its code
     companions: dict[str, Path] = field(default_factory=dict)
+    launch: Launch | None = None  # the call can only be made inside this running executable

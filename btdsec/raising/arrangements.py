@@ -14,7 +14,7 @@ def without_batch(shape: Shape) -> Shape:
 def channels_inside(shape: Shape) -> list[Layout]:
     """NHWC, or NCHWc, where the rank allows it."""
     if len(shape) == 3:
-        return [Layout((shape[2], shape[0], shape[1]), shape, (2, 0, 1))]
+        return [Layout.channels_last((shape[2], *shape[:2]))]
     if len(shape) == 4:
         return [Layout((shape[0] * shape[3], shape[1], shape[2]), shape, (0, 3, 1, 2))]
     return []
@@ -44,3 +44,17 @@ def for_input(placed: Placed, shape: Shape | None) -> list[Placed]:
         placed = Placed(placed.buffer, reshape(placed.tensor, (1, *shape)), Layout.plain(shape))
     layouts = dict.fromkeys([placed.layout, Layout.plain(shape), *channels_inside(shape)])
     return [reread(placed, layout) for layout in layouts]
+
+
+def for_network_input(current: Placed, reread: list[tuple[Placed, Layout]]) -> Layout | None:
+    """A better layout for the input, if a layer has had to read it, or a map of its size, under another."""
+    for placed, layout in reread:
+        if placed is current:
+            return layout
+        old = current.layout
+        if len(layout.shape) == len(old.shape) == 3 and placed.layout.shape[1:] == old.shape[1:] != layout.shape[1:]:
+            channels, rest = divmod(old.size, layout.shape[1] * layout.shape[2])
+            if channels and not rest:
+                shape = (channels, *layout.shape[1:])
+                return Layout.plain(shape) if old.is_plain else Layout.channels_last(shape)
+    return None

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from btdsec.graph.ir import Tensor, constant
+from btdsec.graph.ir import Shape, Tensor, constant
 from btdsec.raising import weights, windows
 from btdsec.raising.field import Mismatch, along, require
 from btdsec.raising.taps import Reduction, Taps
@@ -38,7 +38,7 @@ def convolution(reduction: Reduction, constants: Memory, *, transposed: bool = F
     for geometry in windows.combinations(options):
         try:
             kernel = _kernel(reduction, geometry, groups, picks, taps, constants)
-            return (_transposed if transposed else _forward)(reduction, geometry, groups, kernel)
+            return (_transposed if transposed else forward)(reduction.source, shape, geometry, groups, kernel)
         except Mismatch as mismatch:
             failure = failure or mismatch
     raise failure or Mismatch("no window fits")
@@ -96,10 +96,9 @@ def _kernel(
     return matrix.reshape(channels, width, *sizes)
 
 
-def _forward(reduction: Reduction, geometry: tuple[Window, ...], groups: int, kernel: np.ndarray) -> Tensor:
-    x = cropped(reduction.source, geometry)
+def forward(x: Tensor, shape: Shape, geometry: tuple[Window, ...], groups: int, kernel: np.ndarray) -> Tensor:
     attrs = {**windows.attributes(geometry), "group": groups}
-    return Tensor("Conv", (x, constant(kernel)), (1, *reduction.shape), attrs)
+    return Tensor("Conv", (cropped(x, geometry), constant(kernel)), (1, *shape), attrs)
 
 
 def cropped(x: Tensor, geometry: tuple[Window, ...]) -> Tensor:
@@ -110,7 +109,7 @@ def cropped(x: Tensor, geometry: tuple[Window, ...]) -> Tensor:
     return x
 
 
-def _transposed(reduction: Reduction, geometry: tuple[Window, ...], groups: int, kernel: np.ndarray) -> Tensor:
+def _transposed(x: Tensor, shape: Shape, geometry: tuple[Window, ...], groups: int, kernel: np.ndarray) -> Tensor:
     require(all(w.before >= 0 and w.after - w.overhang < w.stride for w in geometry), "some outputs have no inputs")
     by_group = kernel.reshape(groups, -1, *kernel.shape[1:]).swapaxes(1, 2)
     attrs = {
@@ -119,4 +118,4 @@ def _transposed(reduction: Reduction, geometry: tuple[Window, ...], groups: int,
         "output_padding": tuple(w.after - w.overhang for w in geometry),
     }
     weight = constant(by_group.reshape(-1, *by_group.shape[2:]))
-    return Tensor("ConvTranspose", (reduction.source, weight), (1, *reduction.shape), attrs)
+    return Tensor("ConvTranspose", (x, weight), (1, *shape), attrs)

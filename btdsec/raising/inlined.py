@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from btdsec.graph.ir import FLOAT, Graph, Tensor, in_order, reshape
 from btdsec.raising import arrangements, shapes
-from btdsec.raising.elements import Elements
 from btdsec.raising.field import Mismatch
-from btdsec.raising.kernel import Explanation, Hypothesis, Output
+from btdsec.raising.kernel import Explanation, Output
 from btdsec.raising.layout import Layout
 from btdsec.raising.result import Kernel, Placed, Raised
 from btdsec.raising.scope import Region
@@ -23,7 +20,6 @@ from btdsec.tracer.summary.dag import ALIASES
 from btdsec.tracer.summary.stages import Stage
 
 MAX_RESTARTS = 3
-PROBED_TERMS = 60_000
 
 
 class _Function:
@@ -55,7 +51,7 @@ class _Function:
         for number, stage in enumerate(self.stages, 1):
             own = outputs[stage].buffer if stage in outputs else Buffer(len(stage.addresses), FLOAT)
             kernel, reread = self._kernel(stage, own, regions, aliases)
-            if not final and (better := _input_layout(regions[0].placed, reread)):
+            if not final and (better := arrangements.for_network_input(regions[0].placed, reread)):
                 return better
             kernels.append(kernel)
             aliases[stage.stores] = number * ALIASES
@@ -75,7 +71,7 @@ class _Function:
             self.summary, stage.addresses.take, regions, self.summary.memory, until=stage.time, aliases=aliases
         )
         try:
-            found, failure = output.explain(partial(_rounds, regions, buffer.size)), None
+            found, failure = output.explain(partial(shapes.hypotheses, regions, buffer.size)), None
         except (Mismatch, UnsupportedError, LimitError) as error:
             unknown = Tensor("Unknown", (regions[-1].placed.tensor,), (1, buffer.size))
             found, failure = Explanation(unknown, Layout.plain((buffer.size,)), tuple(regions)), str(error)
@@ -87,40 +83,6 @@ class _Function:
         inputs = dict.fromkeys(sources[x] for x in used if x in sources)  # a plain copy is its own source
         address = int(self.summary.where(stage.address or self.call.frame.entry), 16)
         return Kernel(address, tuple(inputs), (placed,), failure=failure), reread
-
-
-def _rounds(regions: list[Region], size: int, elements: Elements) -> Iterator[list[Hypothesis]]:
-    """Hypotheses about the shapes of one stage's sources and result, the likeliest first."""
-    probes = shapes.probes(size)
-    elements.at(probes[:1], True)
-    probes = probes[: max(8, PROBED_TERMS // (1 + elements.longest))]
-    formulas = elements.at(probes, True)
-    found = [shapes.windows(probes, formulas, region) for region in regions]
-    options = [
-        shapes.for_source(region.placed.layout, own, settled=region.placed.tensor.op != "Input")
-        for region, own in zip(regions, found, strict=True)
-    ]
-    for choice in range(max(map(len, options))):
-        layouts = [own[min(choice, len(own) - 1)] for own in options]
-        readings = tuple(
-            replace(region, placed=arrangements.reread(region.placed, layout))
-            for region, layout in zip(regions, layouts, strict=True)
-        )
-        for layout in shapes.for_result(size, list(zip(layouts, found, strict=True))):
-            yield [(readings, layout)]
-
-
-def _input_layout(current: Placed, reread: list[tuple[Placed, Layout]]) -> Layout | None:
-    for placed, layout in reread:
-        if placed is current:
-            return layout
-        old = current.layout
-        if len(layout.shape) == len(old.shape) == 3 and placed.layout.shape[1:] == old.shape[1:] != layout.shape[1:]:
-            channels, rest = divmod(old.size, layout.shape[1] * layout.shape[2])
-            if channels and not rest:
-                shape = (channels, *layout.shape[1:])
-                return Layout.plain(shape) if old.is_plain else Layout(shape, (*shape[1:], channels), old.order)
-    return None
 
 
 def raise_inlined(program: Program) -> Raised:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -19,10 +19,16 @@ from btdsec.raising.spellings import Spellings
 from btdsec.raising.views import expanded
 from btdsec.tracer.summary.formula import Formula, Formulas
 from btdsec.tracer.summary.memory import Memory
-from btdsec.tracer.summary.summary import Summary
 
 log = logging.getLogger(__name__)
 Hypothesis = tuple[tuple[Region, ...], Layout]
+
+
+class Answering(Protocol):
+    """A kernel's summary, or what stands in for one."""
+
+    @property
+    def formulas(self) -> Callable[..., list[Formula]]: ...
 
 
 class Explanation(NamedTuple):
@@ -42,7 +48,7 @@ class Output:
 
     def __init__(
         self,
-        summary: Summary,
+        summary: Answering,
         locate: Callable[[np.ndarray], np.ndarray],
         regions: Sequence[Region],
         constants: Memory,

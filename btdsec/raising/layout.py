@@ -22,6 +22,10 @@ class Layout:
     def plain(shape: Shape) -> Layout:
         return Layout(shape, shape, tuple(range(len(shape))))
 
+    @staticmethod
+    def channels_last(shape: Shape) -> Layout:
+        return Layout(shape, (*shape[1:], shape[0]), (2, 0, 1))
+
     @property
     def size(self) -> int:
         return math.prod(self.shape)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 from functools import lru_cache, partial
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -23,6 +24,9 @@ from btdsec.tracer.program import Buffer, Call, Program, Segment, View
 from btdsec.tracer.runners import Runner
 from btdsec.tracer.summary import summarise
 from btdsec.tracer.summary.memory import Memory
+
+if TYPE_CHECKING:
+    from btdsec.tracer.runners.replay import Replay
 
 log = logging.getLogger(__name__)
 SUMMARIES_KEPT = 24  # a network repeats a kernel within a few blocks
@@ -111,6 +115,10 @@ class _Network:
 
 
 def raise_network(program: Program, runner: Runner) -> Raised:
+    if program.launch is not None:
+        from btdsec.raising.probing.executable import raise_executable  # it needs Linux
+
+        return raise_executable(program, cast("Replay", runner))
     if program.inlined:
         return raise_inlined(program)
     network = _Network(program, runner)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import itertools
 import math
 from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 
-from btdsec.graph.ir import Tensor, elementwise
+from btdsec.graph.ir import Shape, Tensor, elementwise
 from btdsec.raising import windows
 from btdsec.raising.convolution import cropped
 from btdsec.raising.field import Mismatch, close, flat, require
@@ -81,24 +82,35 @@ def _divisor(geometry: tuple[Window, ...], ends: list[int], points: np.ndarray) 
     return np.prod([np.minimum(w.size, w.inputs + w.before + end - at * w.stride) for w, end, at in pairs], 0)
 
 
-def _pool(reduction: Reduction, geometry: tuple[Window, ...]) -> Tensor:
-    spatial = geometry[1:]
+def _edges(spatial: tuple[Window, ...]) -> list[tuple[dict[str, Any], list[int]]]:
+    """A pool's attributes, with the padding at the end of each axis."""
     ordinary, symmetric = [window.after for window in spatial], [max(window.before, 0) for window in spatial]
     # ceil_mode explains a last window that reaches further than the padding at the start.
     rounds_up = ordinary != symmetric and all(0 <= w.overhang - w.before < w.stride and w.before >= 0 for w in spatial)
-    x, shape = cropped(reduction.source, spatial), (1, *reduction.shape)
-    edges = [(symmetric, 1)] * rounds_up + [(ordinary, 0)]
-    options = [
-        {**windows.attributes(spatial, ends), "kernel_shape": tuple(w.size for w in spatial), "ceil_mode": ceil}
-        for ends, ceil in edges
+    sizes = tuple(window.size for window in spatial)
+    return [
+        ({**windows.attributes(spatial, ends), "kernel_shape": sizes, "ceil_mode": ceil}, ends)
+        for ends, ceil in [(symmetric, 1)] * rounds_up + [(ordinary, 0)]
     ]
+
+
+def candidates(source: Tensor, shape: Shape, spatial: tuple[Window, ...], *, mean: bool) -> list[Tensor]:
+    """The pools that have these windows."""
+    x, options = cropped(source, spatial), [attrs for attrs, _ in _edges(spatial)]
+    if any(max(w.before, w.after) >= w.size or (mean and w.dilation > 1) for w in spatial):
+        return []
+    if not mean:
+        return [Tensor("MaxPool", (x,), (1, *shape), options[0])]
+    variants = [*({**attrs, "count_include_pad": 1} for attrs in options), {**options[0], "count_include_pad": 0}]
+    return [Tensor("AveragePool", (x,), (1, *shape), attrs) for attrs in variants]
+
+
+def _pool(reduction: Reduction, geometry: tuple[Window, ...]) -> Tensor:
+    x, shape, edges = cropped(reduction.source, geometry[1:]), (1, *reduction.shape), _edges(geometry[1:])
     if reduction.op == "Max":
-        return Tensor("MaxPool", (x,), shape, options[0])
-    variants = [
-        ({**attrs, "count_include_pad": 1}, partial(_divisor, geometry, ends))
-        for attrs, (ends, _) in zip(options, edges, strict=True)
-    ]
-    variants.append(({**options[0], "count_include_pad": 0}, partial(_met, geometry)))
+        return Tensor("MaxPool", (x,), shape, edges[0][0])
+    variants = [({**attrs, "count_include_pad": 1}, partial(_divisor, geometry, ends)) for attrs, ends in edges]
+    variants.append(({**edges[0][0], "count_include_pad": 0}, partial(_met, geometry)))
     taps = reduction.sample
     attrs, divisor = min(variants, key=lambda v: len(np.unique((taps.common_weight() * v[1](taps.points)).round(4))))
     return scaled(

@@ -7,26 +7,29 @@ Proposals are only ranked here. Lifting accepts or rejects them.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from btdsec.raising import arrangements
+from btdsec.raising.elements import Elements
 from btdsec.raising.field import unflat
+from btdsec.raising.kernel import Hypothesis
 from btdsec.raising.layout import Layout
 from btdsec.raising.scope import Region
 from btdsec.tracer.summary.formula import NO_ADDRESSES, Formula, Term
 
-PROBES = 96
+PROBES, PROBED_TERMS = 96, 60_000
 MAX_WINDOWS = 4  # per element
 
 
 @dataclass(frozen=True)
-class Window:
+class Reads:
     element: int  # an offset in the result
     reads: np.ndarray  # offsets in one source
 
 
-def probes(size: int) -> list[int]:
+def _probes(size: int) -> list[int]:
     drawn = np.random.default_rng(0).integers(0, size, PROBES).tolist()
     return list(dict.fromkeys([size // 2, 0, size - 1, *drawn]))
 
@@ -50,7 +53,7 @@ def _read_sets(item: Formula | Term, seen: set[Formula | Term]) -> Iterator[np.n
         yield from _read_sets(part, seen)
 
 
-def windows(elements: Sequence[int], formulas: Sequence[Formula], region: Region) -> list[Window]:
+def _windows(elements: Sequence[int], formulas: Sequence[Formula], region: Region) -> list[Reads]:
     """Per element, the largest set of reads that is not all of the source, if there is one."""
     found, size = [], region.placed.buffer.size
     for element, formula in zip(elements, formulas, strict=True):
@@ -59,32 +62,32 @@ def windows(elements: Sequence[int], formulas: Sequence[Formula], region: Region
         ]
         reads = max([reads for reads in sets if len(reads) < size], key=len, default=NO_ADDRESSES)
         if len(reads):
-            found.append(Window(element, region.offsets(reads)))
+            found.append(Reads(element, region.offsets(reads)))
     return found
 
 
-def _divisors(number: int) -> list[int]:
+def divisors(number: int) -> list[int]:
     small = [d for d in range(1, int(number**0.5) + 1) if number % d == 0]
     return sorted({*small, *[number // d for d in small]})
 
 
-def _maps(size: int) -> Iterator[Layout]:
-    for channels in _divisors(size):
-        for height in _divisors(size // channels):
+def maps(size: int) -> Iterator[Layout]:
+    for channels in divisors(size):
+        for height in divisors(size // channels):
             shape = (channels, height, size // channels // height)
             yield Layout.plain(shape)
             if 1 < channels < size:
-                yield Layout(shape, (*shape[1:], channels), (2, 0, 1))
+                yield Layout.channels_last(shape)
 
 
-def _boxes(layout: Layout, found: Sequence[Window]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _boxes(layout: Layout, found: Sequence[Reads]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     counts = np.array([len(window.reads) for window in found])
     coordinates = unflat(layout.indices(np.concatenate([window.reads for window in found])), layout.shape)
     starts = np.cumsum(counts) - counts
     return np.minimum.reduceat(coordinates, starts), np.maximum.reduceat(coordinates, starts), counts
 
 
-def _looseness(layout: Layout, found: Sequence[Window]) -> float:
+def _looseness(layout: Layout, found: Sequence[Reads]) -> float:
     """The area of the largest box, and a penalty for each one that no convolution or pool would read."""
     low, high, counts = _boxes(layout, found)
     extent = high - low + 1
@@ -98,33 +101,33 @@ def _looseness(layout: Layout, found: Sequence[Window]) -> float:
     return float(full.prod() * (1 + 100 * (stray | clipped_inside).mean()))
 
 
-def _oddness(layout: Layout) -> tuple[bool, float, bool]:
+def oddness(layout: Layout) -> tuple[bool, float, bool]:
     channels, height, width = layout.shape
     return channels not in (1, 3), abs(np.log(height / width)), not layout.is_plain
 
 
-def for_source(current: Layout, found: Sequence[Window], *, settled: bool) -> list[Layout]:
+def _for_source(current: Layout, found: Sequence[Reads], *, settled: bool) -> list[Layout]:
     """The best first. The current one stays, unless the reads speak against it."""
     if not found or (settled and (len(current.shape) == 1 or max(len(window.reads) for window in found) == 1)):
         return [current]
     few = found[:: 1 + len(found[0].reads) // 400]
-    scored = {layout: _looseness(layout, few) for layout in _maps(current.size)}
+    scored = {layout: _looseness(layout, few) for layout in maps(current.size)}
     if current in scored and (scored[current] <= 4 * min(scored.values()) or scored[current] == len(found[0].reads)):
         scored[current] = 0
     channels = current.shape[0] if len(current.shape) == 3 else None
-    ranked = sorted(scored, key=lambda layout: (scored[layout], layout.shape[0] != channels, *_oddness(layout)))
+    ranked = sorted(scored, key=lambda layout: (scored[layout], layout.shape[0] != channels, *oddness(layout)))
     return list(dict.fromkeys([*ranked[:3], current]))
 
 
-def for_result(size: int, sources: Sequence[tuple[Layout, Sequence[Window]]]) -> list[Layout]:
-    maps = [(layout, found) for layout, found in sources if found and len(layout.shape) == 3]
+def _for_result(size: int, sources: Sequence[tuple[Layout, Sequence[Reads]]]) -> list[Layout]:
+    spatial = [(layout, found) for layout, found in sources if found and len(layout.shape) == 3]
     same = [
         layout for layout, found in sources if layout.size == size and found and max(len(w.reads) for w in found) == 1
     ]
-    if not maps:
+    if not spatial:
         return [*same[:1], Layout.plain((size,))]
     places = []
-    for layout, found in maps:
+    for layout, found in spatial:
         low, high, _ = _boxes(layout, found)
         places.append((layout, np.array([window.element for window in found]), (low + high + 1)[:, 1:] / 2))
 
@@ -134,6 +137,27 @@ def for_result(size: int, sources: Sequence[tuple[Layout, Sequence[Window]]]) ->
         for layout, elements, centres in places:
             own = unflat(candidate.indices(elements), candidate.shape)[:, 1:] + 0.5
             total += np.abs(own * np.array(layout.shape[1:]) / np.array(candidate.shape[1:]) - centres).mean()
-        return round(total, 6), candidate.is_plain != maps[0][0].is_plain
+        return round(total, 6), candidate.is_plain != spatial[0][0].is_plain
 
-    return [*sorted(_maps(size), key=lag)[:4], Layout.plain((size,))]
+    return [*sorted(maps(size), key=lag)[:4], Layout.plain((size,))]
+
+
+def hypotheses(regions: list[Region], size: int, elements: Elements) -> Iterator[list[Hypothesis]]:
+    """Hypotheses about the shapes of one stage's sources and result, the likeliest first."""
+    probes = _probes(size)
+    elements.at(probes[:1], True)
+    probes = probes[: max(8, PROBED_TERMS // (1 + elements.longest))]
+    formulas = elements.at(probes, True)
+    found = [_windows(probes, formulas, region) for region in regions]
+    options = [
+        _for_source(region.placed.layout, own, settled=region.placed.tensor.op != "Input")
+        for region, own in zip(regions, found, strict=True)
+    ]
+    for choice in range(max(map(len, options))):
+        layouts = [own[min(choice, len(own) - 1)] for own in options]
+        readings = tuple(
+            replace(region, placed=arrangements.reread(region.placed, layout))
+            for region, layout in zip(regions, layouts, strict=True)
+        )
+        for layout in _for_result(size, list(zip(layouts, found, strict=True))):
+            yield [(readings, layout)]

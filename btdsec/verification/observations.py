@@ -80,8 +80,11 @@ class Observer:
             self._thread.join(0.1)
 
     def start(self) -> None:
-        """Integer inputs wait for `results`: they may index a table whose length is not known yet."""
-        if all(view.buffer.dtype.kind == "f" for view in self._program.inputs):
+        """Integer inputs wait for `results`: they may index a table whose length is not known yet.
+
+        So does an executable that runs whole, whose buffers are not known until it has been raised.
+        """
+        if self._program.launch is None and all(view.buffer.dtype.kind == "f" for view in self._program.inputs):
             self._launch()
 
     def results(self, graph: Graph, timeout: float | None = None) -> list[Observation]:

@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
-from btdsec.tracer.errors import InputError, UnsupportedError
-from btdsec.tracer.formats.elf import MAGIC, load_elf
+from btdsec.tracer.errors import InputError, RunError, UnsupportedError
+from btdsec.tracer.formats.elf import MAGIC, Elf, load_elf
 from btdsec.tracer.formats.function import firmware, plain
 from btdsec.tracer.formats.iree import module as iree_module
 from btdsec.tracer.formats.iree import program as iree
@@ -58,4 +58,21 @@ def _by_content(target: Target, data: np.ndarray) -> Program:
         return relax.load(elf, target)
     if relay.claims(elf):
         return relay.load(elf, target)
-    return firmware.load(elf, target) if elf.kind == "firmware" else plain.load(elf, target)
+    if elf.kind == "firmware":
+        return firmware.load(elf, target)
+    return _executable(elf, target) if elf.kind == "executable" else plain.load(elf, target)
+
+
+def _executable(elf: Elf, target: Target) -> Program:
+    """A function that can run by itself is summarised, which recovers more operators than probing does."""
+    from btdsec.tracer.formats import standalone  # it needs Linux, and SciPy is slow to import
+
+    whole = standalone.claims(elf, target)
+    if whole and (target.entry is None or target.args == ()):
+        return standalone.load(elf, target)
+    try:
+        return plain.load(elf, target)
+    except (UnsupportedError, RunError) as cause:
+        if whole:
+            return standalone.load(elf, target)
+        raise type(cause)(f"{cause} To run the whole program, give target.args; [] stands for none.") from cause

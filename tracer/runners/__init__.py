@@ -2,11 +2,45 @@
 
 from __future__ import annotations
 
-from btdsec.tracer.program import Program
-from btdsec.tracer.runners.runner import Runner
+from collections.abc import Sequence
+from typing import Protocol, Self
+
+import numpy as np
+
+from btdsec.tracer.program import Buffer, Call, Program
 
 __all__ = ["Runner", "start"]
 
 
+class Runner(Protocol):
+    """The original binary as a function. All arrays are flat."""
+
+    @property
+    def name(self) -> str: ...
+
+    def __enter__(self) -> Self: ...
+
+    def __exit__(self, *_: object) -> None: ...
+
+    def close(self) -> None:
+        """Also stops a request that another thread has in flight. The next request starts the binary again."""
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The outputs for one sample."""
+
+    def trace(self, inputs: Sequence[np.ndarray]) -> dict[Buffer, np.ndarray]:
+        """The contents of every buffer that is computed from the inputs."""
+
+    def constants(self) -> dict[Buffer, np.ndarray]:
+        """The read-only results of the calls that do not depend on the inputs."""
+
+    def call(self, call: Call, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The outputs of one kernel, run alone on the given contents."""
+
+
 def start(program: Program) -> Runner:
-    return Runner(program)
+    # Both build on modules of this package.
+    from btdsec.tracer.runners.calls import Calls
+    from btdsec.tracer.runners.replay import Replay
+
+    return Calls(program) if program.launch is None else Replay(program)

@@ -35,13 +35,21 @@ EMULATING = {
     "geteuid": 107, "getegid": 108, "sigaltstack": 131, "arch_prctl": 158, "gettid": 186, "set_tid_address": 218,
     "clock_nanosleep": 230, "newfstatat": 262, "set_robust_list": 273, "getrandom": 318,
 }  # fmt: skip
-SYS_CLONE, SYS_EXECVE, SYS_OPENAT, SYS_SECCOMP, SYS_CLONE3, CLONE_THREAD = 56, 59, 257, 317, 435, 0x10000
+# What a whole program's start-up and its thread pool need besides.
+STARTING = {
+    "stat": 4, "access": 21, "getcwd": 79, "readlink": 89, "gettimeofday": 96, "getrusage": 98, "time": 201,
+    "sched_getaffinity": 204, "clock_getres": 229, "statx": 332,
+}  # fmt: skip
+READING = {"read": 0, "pread64": 17, "readv": 19}
+SYS_OPEN, SYS_CLONE, SYS_EXECVE, SYS_EXIT_GROUP, SYS_OPENAT = 2, 56, 59, 231, 257
+SYS_PRLIMIT, SYS_SECCOMP, SYS_CLONE3, CLONE_THREAD, CLONE_UNTRACED = 302, 317, 435, 0x10000, 0x80_0000
 SYS_LANDLOCK_CREATE, SYS_LANDLOCK_ADD, SYS_LANDLOCK_RESTRICT = 444, 445, 446
 PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_SET_NO_NEW_PRIVS = 1, 4, 38
 MAP_SHARED, MAP_FIXED_NOREPLACE = 1, 0x100000
 M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
-LOAD, EQUALS, HAS_BITS, GIVE = 0x20, 0x15, 0x45, 0x06  # classic BPF
-ALLOW, REFUSE, KILL = 0x7FFF_0000, 0x0005_0000, 0x8000_0000
+LOAD, MASK, EQUALS, GIVE = 0x20, 0x54, 0x15, 0x06  # classic BPF
+ALLOW, TRACE, REFUSE, TRAP, KILL = 0x7FFF_0000, 0x7FF0_0000, 0x0005_0000, 0x0003_0000, 0x8000_0000
+ALL = 0xFFFF_FFFF
 Row = tuple[int, int, int, int]  # an operation, the rows to skip if true and if false, an operand
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -69,31 +77,33 @@ def prctl(option: int, value: int) -> None:
     checked(libc.prctl(option, word(value), word(0), word(0), word(0)))
 
 
-def limit_resources(parent: int, memory: int) -> None:
+def limit_resources(
+    parent: int, memory: int, others: Sequence[tuple[int, int]] = ((resource.RLIMIT_FSIZE, 0),)
+) -> None:
     prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
     prctl(PR_SET_NO_NEW_PRIVS, 1)
-    for which, amount in ((resource.RLIMIT_AS, memory), (resource.RLIMIT_CORE, 0), (resource.RLIMIT_FSIZE, 0)):
+    for which, amount in ((resource.RLIMIT_AS, memory), (resource.RLIMIT_CORE, 0), *others):
         ceiling = resource.getrlimit(which)[1]
         resource.setrlimit(which, (amount if ceiling == resource.RLIM_INFINITY else min(amount, ceiling),) * 2)
 
 
 def allow_only(calls: dict[str, int], special: Sequence[Row] = ()) -> None:
-    """A seccomp filter on every thread. Any other system call fails with EPERM."""
-    rows = [(LOAD, 0, 0, 4), (EQUALS, 1, 0, 0xC000_003E), (GIVE, 0, 0, KILL), (LOAD, 0, 0, 0)]  # x86-64 calls only
-    for number in calls.values():
-        rows += [(EQUALS, 0, 1, number), (GIVE, 0, 0, ALLOW)]
-    rows += [*special, (GIVE, 0, 0, REFUSE | errno.EPERM)]
+    """A seccomp filter on every thread. Any system call that neither argument covers fails with EPERM."""
+    rows = [(LOAD, 0, 0, 4), (EQUALS, 1, 0, 0xC000_003E), (GIVE, 0, 0, KILL), *special]  # x86-64 calls only
+    rows += [*(row for number in calls.values() for row in rule(number, ALLOW)), (GIVE, 0, 0, REFUSE | errno.EPERM)]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *row) for row in rows))
     if system_call(SYS_SECCOMP, 1, 1, struct.pack("HP", len(rows), ctypes.addressof(code))):
         checked(-1)  # a thread could not be included
 
 
-def allow_if(number: int, argument: int, test: Row) -> list[Row]:
-    """`test` sees the low half of an argument, and skips one row to refuse."""
-    verdicts = [(GIVE, 0, 0, ALLOW), (GIVE, 0, 0, REFUSE | errno.EPERM)]
-    return [(EQUALS, 0, 4, number), (LOAD, 0, 0, 16 + 8 * argument), test, *verdicts]
+def rule(number: int, verdict: int, *tests: tuple[int, int, int]) -> list[Row]:
+    """Each test is (a 32-bit word of the arguments, a mask, a value). Argument n has words 2n and 2n + 1."""
+    rows = [(GIVE, 0, 0, verdict)]
+    for index, mask, value in tests:
+        rows[:0] = [(LOAD, 0, 0, 16 + 4 * index), (MASK, 0, 0, mask), (EQUALS, 0, len(rows), value)]
+    return [(LOAD, 0, 0, 0), (EQUALS, 0, len(rows), number), *rows]
 
 
 def read_only(paths: list[str]) -> None:
@@ -101,7 +111,9 @@ def read_only(paths: list[str]) -> None:
     every_right, execute_and_read = (1 << 13) - 1, 0b101
     ruleset = system_call(SYS_LANDLOCK_CREATE, struct.pack("Q", every_right), 8, 0)
     for path in paths:
-        system_call(SYS_LANDLOCK_ADD, ruleset, 1, struct.pack("<Qi", execute_and_read, os.open(path, os.O_PATH)), 0)
+        handle = os.open(path, os.O_PATH)
+        system_call(SYS_LANDLOCK_ADD, ruleset, 1, struct.pack("<Qi", execute_and_read, handle), 0)
+        os.close(handle)
     system_call(SYS_LANDLOCK_RESTRICT, ruleset, 0)
 
 
@@ -180,24 +192,49 @@ def run_natively(plan: dict[str, Any]) -> None:
     threading.Event().wait()
 
 
+def confine_for_exec(plan: dict[str, Any], calls: dict[str, int], special: list[Row]) -> int:
+    """A thread that ran another program would no longer die with the parent. So execve needs a ticket, in an
+    argument that it does not use, and the ticket is lost with this program."""
+    read_only(plan["readable"])
+    ticket = int.from_bytes(os.urandom(4))
+    special = special + rule(SYS_EXECVE, ALLOW, (6, ALL, ticket))
+    special += rule(SYS_CLONE, ALLOW, (0, CLONE_THREAD | CLONE_UNTRACED, CLONE_THREAD))
+    special += rule(SYS_CLONE3, REFUSE | errno.ENOSYS)  # a filter cannot see its flags: back to clone
+    allow_only(COMPUTING | EMULATING | calls, special)
+    return ticket
+
+
+def execute(path: str, command: list[str], environment: list[str], ticket: int) -> None:
+    lists = ((ctypes.c_char_p * (len(words) + 1))(*map(os.fsencode, words)) for words in (command, environment))
+    system_call(SYS_EXECVE, os.fsencode(path), *lists, ticket)
+
+
 def run_qemu(plan: dict[str, Any]) -> None:
     limit_resources(plan["parent"], plan["memory"])
-    read_only(plan["readable"])
-    # A thread that ran another program would no longer die with the parent. So execve needs a ticket, in an
-    # argument that it does not use, and the ticket is lost with this program.
-    ticket = int.from_bytes(os.urandom(4)) | 1
-    special = allow_if(SYS_EXECVE, 3, (EQUALS, 0, 1, ticket))
     # Landlock's first version does not cover truncation.
-    special += allow_if(SYS_OPENAT, 2, (HAS_BITS, 1, 0, os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC))
-    special += allow_if(SYS_CLONE, 0, (HAS_BITS, 0, 1, CLONE_THREAD))
-    # A filter cannot see clone3's flags, so the C library is sent back to clone.
-    special += [(EQUALS, 0, 1, SYS_CLONE3), (GIVE, 0, 0, REFUSE | errno.ENOSYS)]
-    allow_only(COMPUTING | EMULATING, special)
+    ticket = confine_for_exec(plan, {}, rule(SYS_OPENAT, ALLOW, (4, os.O_ACCMODE | os.O_CREAT | os.O_TRUNC, 0)))
     reply(DONE)
-    command = (ctypes.c_char_p * (len(plan["command"]) + 1))(*map(os.fsencode, plan["command"]))
-    system_call(SYS_EXECVE, command[0], command, (ctypes.c_char_p * 1)(), ticket)
+    execute(plan["command"][0], plan["command"], [], ticket)
+
+
+def run_program(plan: dict[str, Any]) -> None:
+    """The parent traces this process. It sees what is opened and read, and an exit is only a signal to it."""
+    os.chdir(plan["folder"])
+    os.sched_setaffinity(0, plan["processors"])
+    limit_resources(plan["parent"], plan["memory"], plan["limits"])
+    special = [row for number in READING.values() for row in rule(number, TRACE)]
+    for number, flags in ((SYS_OPEN, 2), (SYS_OPENAT, 4)):
+        special += rule(number, TRACE, (flags, os.O_ACCMODE | os.O_TRUNC, os.O_RDONLY))
+        # Landlock leaves only files in memory to write to. It checks these modes before a file is truncated.
+        for mode in (os.O_WRONLY, os.O_RDWR):
+            special += rule(number, ALLOW, (flags, os.O_ACCMODE, mode))
+    special += rule(SYS_EXIT_GROUP, TRAP)
+    special += rule(SYS_PRLIMIT, ALLOW, (0, ALL, 0), (4, ALL, 0), (5, ALL, 0))  # only to read its own limits
+    for source, target in ((os.open(os.devnull, os.O_RDONLY), 0), (plan["log"], 1), (plan["log"], 2)):
+        os.dup2(source, target)  # so a failure from here on is answered in the log
+    execute(plan["program"], plan["command"], plan["environment"], confine_for_exec(plan, STARTING, special))
 
 
 if __name__ == "__main__":
     request = json.loads(sys.stdin.buffer.readline())
-    (run_qemu if "command" in request else run_natively)(request)
+    {"native": run_natively, "qemu": run_qemu, "program": run_program}[request["mode"]](request)

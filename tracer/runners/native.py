@@ -51,6 +51,7 @@ class Native:
                 slots.append((space.offset(address + SLOT), target))
         stacks_and_interpreter = (threads + 1) * 256 * limits.MIB
         plan = {
+            "mode": "native",
             "file": space.file.fileno(),
             "regions": [astuple(region) for region in space.regions],
             "slots": slots,

@@ -21,20 +21,31 @@ from btdsec.tracer.limits import NATIVE_SECONDS, Limit
 from btdsec.tracer.runners.machine import UnconfinableError
 
 
-def _keep(started: Future[subprocess.Popen[bytes]], files: tuple[int, ...]) -> None:
-    """Linux kills the child when the thread that started it ends, so that thread does nothing but wait."""
+def require_host() -> None:
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        raise UnconfinableError("Only x86-64 Linux can confine a native run")
+
+
+def spawn(files: tuple[int, ...]) -> subprocess.Popen[bytes]:
+    """The child waits for its plan. Linux kills it when the thread that started it ends."""
     command = [sys.executable, "-I", "-S", "-B", str(Path(__file__).with_name("child.py"))]
     environment = {key: os.environ[key] for key in ("LD_LIBRARY_PATH",) if key in os.environ}
     try:
-        process = subprocess.Popen(
+        return subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, bufsize=0,
             cwd="/", env=environment, pass_fds=files, start_new_session=True,
         )  # fmt: skip
     except OSError as cause:
-        started.set_exception(RunError(f"No child process could be started: {cause.strerror}."))
-        return
-    started.set_result(process)
-    process.wait()
+        raise RunError(f"No child process could be started: {cause.strerror}.") from cause
+
+
+def _keep(started: Future[subprocess.Popen[bytes]], files: tuple[int, ...]) -> None:
+    try:
+        started.set_result(spawn(files))
+    except RunError as cause:
+        started.set_exception(cause)
+    else:
+        started.result().wait()
 
 
 def _stop(process: subprocess.Popen[bytes], owner: int) -> None:
@@ -48,8 +59,7 @@ def _stop(process: subprocess.Popen[bytes], owner: int) -> None:
 
 class Process:
     def __init__(self, plan: dict[str, Any], files: tuple[int, ...]) -> None:
-        if (sys.platform, platform.machine()) != ("linux", "x86_64"):
-            raise UnconfinableError("Only x86-64 Linux can confine a native run")
+        require_host()
         from btdsec.tracer.runners import child
 
         started: Future[subprocess.Popen[bytes]] = Future()

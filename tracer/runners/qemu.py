@@ -54,6 +54,7 @@ class Qemu:
         with open(os.memfd_create("boot"), "wb", buffering=0) as boot:
             boot.write(boot_program(space, workspace.boot))
             plan = {
+                "mode": "qemu",
                 "command": [command, f"/proc/self/fd/{boot.fileno()}"],
                 "readable": [command, *(path for path in SYSTEM_LIBRARIES if Path(path).is_dir())],
                 "memory": len(space.bytes) + OWN_MEMORY,

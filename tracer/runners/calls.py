@@ -18,8 +18,8 @@ from btdsec.tracer.runners.placement import Placement, buffers_of, packed, size_
 from btdsec.tracer.runners.space import Space
 
 
-class Runner:
-    """The original binary as a function. It starts on first use, and again after a failure."""
+class Calls:
+    """A `Runner` that makes the calls itself. It starts on first use, and again after a failure."""
 
     def __init__(self, program: Program) -> None:
         self.program, self._lock = program, threading.RLock()
@@ -50,7 +50,6 @@ class Runner:
         return self._engine.name
 
     def close(self) -> None:
-        """Also stops a request that another thread has in flight."""
         self._closing.set()
         if (machine := self._machine) is not None:
             machine.abort()
@@ -64,19 +63,16 @@ class Runner:
             self._machine, self._steps, self._filled, self._folded, self._frame = None, {}, set(), None, None
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """The flat outputs for one sample."""
         with self._lock:
             self._infer(inputs)
             return [self._home(view.buffer).copy() for view in self.program.outputs]
 
     def trace(self, inputs: Sequence[np.ndarray]) -> dict[Buffer, np.ndarray]:
-        """The flat contents of every buffer that a call computes from the inputs."""
         with self._lock:
             self._infer(inputs)
             return {v.buffer: self._home(v.buffer).copy() for call in self._varying_calls for v in call.outputs}
 
     def constants(self) -> dict[Buffer, np.ndarray]:
-        """The flat, read-only results of the calls that do not depend on the inputs."""
         with self._lock:
             if self._folded is None:
                 self._at_home(self._constant_calls)
@@ -86,11 +82,10 @@ class Runner:
             return dict(self._folded)
 
     def call(self, call: Call, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """The flat outputs of one kernel, run alone on the given contents."""
         with self._lock:
             buffers, placement = buffers_of(call), self._placement
             addresses = list(packed(placement.spare, map(size_of, buffers)))
-            for i, array in enumerate(_conformed(call.inputs, inputs)):
+            for i, array in enumerate(conformed(call.inputs, inputs)):
                 if self._is_held(buffers[i], array):
                     addresses[i] = self._address(buffers[i])
                 else:
@@ -131,7 +126,7 @@ class Runner:
         return held is not None and (held.ctypes.data, held.strides) == (array.ctypes.data, array.strides)
 
     def _infer(self, inputs: Sequence[np.ndarray]) -> None:
-        arrays = _conformed(self.program.inputs, inputs)
+        arrays = conformed(self.program.inputs, inputs)
         if self._folded is None:
             self.constants()
         for view, array in zip(self.program.inputs, arrays, strict=True):
@@ -176,7 +171,7 @@ class Runner:
             raise
 
 
-def _conformed(views: Sequence[View], arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+def conformed(views: Sequence[View], arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     wanted, given = [view.buffer.size for view in views], [np.size(array) for array in arrays]
     if wanted != given:
         raise InputError(f"The binary takes inputs of {wanted} elements, and was given {given}. Check their shape.")
