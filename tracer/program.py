@@ -78,6 +78,15 @@ class Call:
 
 
 @dataclass(frozen=True)
+class Port:
+    """A tensor behind one of a function's registers."""
+
+    register: str
+    indirect: bool = False  # the register leads to a pointer, which the function sets
+    size: int = 0
+
+
+@dataclass(frozen=True)
 class Launch:
     """How to start an executable, and what is known of the network inside it."""
 
@@ -87,6 +96,7 @@ class Launch:
     readable: tuple[Path, ...]  # besides the system's libraries
     entry: int | None = None  # as a disassembler shows it
     input_size: int | None = None  # in elements
+    ports: tuple[Port, ...] = ()  # of the entry: its input, then its outputs
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from btdsec.graph.ir import Graph, Shape, Tensor, reshape
+from btdsec.graph.ir import FLOAT, Graph, Shape, Tensor, reshape
 from btdsec.raising import arrangements
 from btdsec.raising.elements import Elements
 from btdsec.raising.field import Mismatch
@@ -17,9 +17,12 @@ from btdsec.raising.indices import on_indices
 from btdsec.raising.inlined import raise_inlined
 from btdsec.raising.kernel import Hypothesis, Output
 from btdsec.raising.layout import Layout
+from btdsec.raising.probing.copies import Copy
+from btdsec.raising.probing.identify import identify
+from btdsec.raising.probing.probe import Probe
 from btdsec.raising.result import Kernel, Placed, Raised
 from btdsec.raising.scope import Region
-from btdsec.tracer.errors import LimitError, UnsupportedError
+from btdsec.tracer.errors import LimitError, RunError, UnsupportedError
 from btdsec.tracer.program import Buffer, Call, Program, Segment, View
 from btdsec.tracer.runners import Runner
 from btdsec.tracer.summary import summarise
@@ -56,26 +59,54 @@ class _Network:
         if not inputs:
             return None
         integers = all(view.buffer.dtype.kind != "f" for view in (*call.inputs, *call.outputs))
-        failure = None
-        try:
-            outputs = [(self._probed if integers else self._summarised)(call, i) for i in range(len(call.outputs))]
-        except (Mismatch, UnsupportedError, LimitError) as error:
-            failure = str(error)
-            outputs = [_source("Unknown", view, tuple(placed.tensor for placed in inputs)) for view in call.outputs]
-        self.placed |= {placed.buffer: placed for placed in outputs}
-        address = call.frame.entry - self.program.image.base
-        return Kernel(address, inputs, tuple(outputs), "probes" if integers else "summary", failure)
+        floats = all(
+            v.buffer.dtype == FLOAT for v in (*call.outputs, *(v for v in call.inputs if v.buffer in self.placed))
+        )
+        ways = (
+            [("probes", self._on_indices)]
+            if integers
+            else [("summary", self._summarised), *[("probes", self._probed)] * floats]
+        )
+        reasons, address = [], call.frame.entry - self.program.image.base
+        for method, way in ways:
+            try:
+                outputs = tuple(way(call, position) for position in range(len(call.outputs)))
+            except (Mismatch, UnsupportedError, LimitError, RunError) as error:
+                reasons.append(str(error).rstrip("."))
+            else:
+                kernel = Kernel(address, inputs, outputs, method)
+                break
+        else:
+            outputs = tuple(_source("Unknown", view, tuple(x.tensor for x in inputs)) for view in call.outputs)
+            kernel = Kernel(address, inputs, outputs, ways[0][0], ". Running it did not help: ".join(reasons))
+        self.placed |= {placed.buffer: placed for placed in kernel.outputs}
+        return kernel
 
-    def _probed(self, call: Call, position: int) -> Placed:
-        varying, output = [view for view in call.inputs if view.buffer in self.placed], call.outputs[position]
+    def _run(self, call: Call, position: int, varying: Sequence[View], contents: Sequence[np.ndarray]) -> np.ndarray:
+        given = {view.buffer: array for view, array in zip(varying, contents, strict=True)}
+        inputs = [given[view.buffer] if view.buffer in given else self._contents(view.buffer) for view in call.inputs]
+        return self.runner.call(call, inputs)[position]
 
-        def run(contents: list[np.ndarray]) -> np.ndarray:
-            given = iter(contents)
-            inputs = [next(given) if view in varying else self._contents(view.buffer) for view in call.inputs]
-            return np.array(self.runner.call(call, inputs)[position])
+    def _varying(self, call: Call) -> list[View]:
+        return list({view.buffer: view for view in call.inputs if view.buffer in self.placed}.values())
 
+    def _on_indices(self, call: Call, position: int) -> Placed:
+        varying, output = self._varying(call), call.outputs[position]
+        run = partial(self._run, call, position, varying)
         tensor = on_indices([self.stored(view) for view in varying], output.buffer.dtype, run)
         return Placed(output.buffer, reshape(tensor, (1, *_shape(output))), Layout.plain(_shape(output)))
+
+    def _probed(self, call: Call, position: int) -> Placed:
+        varying, output = self._varying(call), call.outputs[position]
+        sources = [arrangements.for_input(self.placed[view.buffer], view.shape and _shape(view))[0] for view in varying]
+        fixed = [
+            self._contents(v.buffer) for v in call.inputs if v.buffer not in self.placed and v.buffer.dtype == FLOAT
+        ]
+        layouts = tuple(arrangements.for_output(_shape(output), sources))
+        run = partial(self._run, call, position, varying)
+        found = identify(Probe(tuple(sources), output.buffer.size, run, lambda _: fixed, layouts))
+        found = found.raised(layouts) if isinstance(found, Copy) else found
+        return Placed(output.buffer, found.tensor, found.layout)
 
     def _summarised(self, call: Call, position: int) -> Placed:
         output, summary = call.outputs[position], self._summary(call.frame)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 
 from btdsec.tracer.errors import InputError, RunError, UnsupportedError
@@ -61,20 +60,20 @@ def load(elf: Elf, target: Target) -> Program:
     launch = launch_of(elf, target)
     with_files = launch.entry is None and all(any(name in arg for arg in launch.args) for name in (INPUT, OUTPUT))
     try:
-        if launch.entry is None and not with_files:
-            launch = replace(launch, entry=by_arguments.find_entry(launch))
+        launch = by_files.with_input_size(launch) if with_files else by_arguments.with_ports(launch)
         inference = (by_files if with_files else by_arguments).locate(launch)
         with closing(inference.tracee) as tracee:
             tracee.files.warn_of_short_files()
             inference.checkpoints.restore()
             start = tracee.memory.shown(tracee.position.counter)
-            launch = by_files.cross_check(launch, inference) if with_files else launch
+            if with_files:
+                by_files.cross_check(launch, inference)
     except OSError as cause:
         raise RunError(f"{elf.path.name} could not be traced ({cause.strerror}). Check target.args.") from cause
-    inputs = (View(Buffer(len(inference.input), FLOAT), target.input_shape),)
+    size = len(inference.input)
+    inputs = (View(Buffer(size, FLOAT), target.input_shape if math.prod(target.input_shape or (0,)) == size else None),)
     outputs = tuple(View(Buffer(len(words), FLOAT)) for words in inference.outputs)
     call = Call(Frame(elf.image.base + start, (), ()), inputs, outputs)
     weights = _weights(target)
     companions = {} if weights is None else {"weights": weights}
-    launch = replace(launch, input_size=len(inference.input))
     return Program(elf.path, FORMAT, elf.image, (call,), inputs, outputs, companions=companions, launch=launch)

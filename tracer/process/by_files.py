@@ -15,6 +15,7 @@ import numpy as np
 from btdsec.tracer.errors import InputError, UnsupportedError, VerificationError
 from btdsec.tracer.memory import PAGE
 from btdsec.tracer.process.checkpoints import Checkpoints
+from btdsec.tracer.process.files import OFFERED
 from btdsec.tracer.process.inference import Inference, noise
 from btdsec.tracer.process.memory import PAGE_WORDS, Memory
 from btdsec.tracer.process.tracee import ExitedError, Stop, StrayedError, Tracee
@@ -22,7 +23,6 @@ from btdsec.tracer.process.walk import Walker
 from btdsec.tracer.process.words import Words
 from btdsec.tracer.program import Launch
 
-OFFERED = 1 << 22  # floats in the input file, when nobody knows how many the program wants
 MAX_OPENED = 12  # calls and loops, nested around the network
 SHORTEST_INPUT = 2
 
@@ -128,15 +128,26 @@ def locate(launch: Launch) -> Inference:
     )
 
 
-def cross_check(launch: Launch, inference: Inference) -> Launch:
-    """A replay must give what a fresh run of the whole program saves. Returns the launch with its input's size."""
+def with_input_size(launch: Launch) -> Launch:
+    """It is offered more than it needs. Few programs notice a short file, so a stated size comes second."""
+    try:
+        inference = locate(replace(launch, input_size=None))
+    except (InputError, UnsupportedError):
+        if launch.input_size is None:
+            raise
+        return launch
+    inference.tracee.close()
     if launch.input_size is None and len(inference.input) == OFFERED:
         raise InputError(f"{launch.path.name} reads as much input as it is given. Give target.input_shape.")
-    launch, data = replace(launch, input_size=len(inference.input)), noise(len(inference.input), 2)
+    return launch if len(inference.input) == OFFERED else replace(launch, input_size=len(inference.input))
+
+
+def cross_check(launch: Launch, inference: Inference) -> None:
+    """A replay must give what a fresh run of the whole program saves."""
+    data = noise(len(inference.input), 2)
     saved, (replayed,) = _observe(launch, data, []).output.view(np.float32), inference.run(data)
     if len(saved) != len(replayed) or not np.allclose(saved, replayed, 1e-4, 1e-6, equal_nan=True):
         raise VerificationError(
             f"The output of {launch.path.name} depends on more than its input file. Check target.input_shape, "
             "or name the function that runs the network with target.entry."
         )
-    return launch

@@ -22,6 +22,7 @@ from btdsec.tracer.runners.qemu import SYSTEM_LIBRARIES
 
 log = logging.getLogger(__name__)
 INPUT, OUTPUT = "@input", "@output"
+OFFERED = 1 << 22  # floats in the input file, when nobody knows how many the program wants
 CONSTANTS = "Constant"  # NNFusion's folder of weights
 STACK_SIZE = 16 * limits.MIB
 OWN_MEMORY = 2 * limits.GIB  # for libraries, their threads' stacks and a BLAS's buffers

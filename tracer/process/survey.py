@@ -111,8 +111,6 @@ class Surveyor:
                 if step is steps[-1] or len(route) > MAX_SPLITS:
                     raise
                 continue
-            self._checkpoints.restore(drop=True)
-            self._inference.follow([step.end])
             dead = self._dead()
             current = [words.without(step.clobbers) for words in current]
             current = [w for w in (*current, *step.writes) if w and self._memory.room(w.start) >= len(w.mask)]
@@ -140,22 +138,34 @@ class Surveyor:
         return before != after, after
 
     def _one(self, step: Step, current: list[Words]) -> Step:
-        self._inference.replay([], ())
-        registers = self._tracee.registers()
+        """It leaves the process at the step's end, with the contents that it really has."""
+        self._inference.replay(_filled(current, LOUD), ())
+        registers, filled = self._tracee.registers(), self._checkpoints.written()
+        given = self._memory.pages(filled)
         self._inference.follow([step.end])
-        touched, dead = self._checkpoints.written(), self._dead()
-        pages = np.unique(np.concatenate([touched, *_pages_of(current)]))
-        changed, loud = self._trial(step, _filled(current, LOUD), pages)
-        sign = 1
-        if not self._alive(changed, pages, dead).any():  # a few words, which a ReLU left as they were
-            sign, (changed, loud) = -1, self._trial(step, _filled(current, -LOUD), pages)
-        kept = changed.any(1) | np.isin(pages, touched)
-        pages, changed, loud = pages[kept], self._alive(changed[kept], pages[kept], dead), loud[kept]
+        pages, dead = np.union1d(filled, self._checkpoints.written()), self._dead()
+        loud = self._memory.pages(pages)
         self._checkpoints.restore(drop=True)
-        (also, plain), again = self._trial(step, [], pages), self._trial(step, [], pages)[1]
-        steady = self._alive(plain == again, pages, dead) & _could_be_floats(plain, loud)
-        telling = changed & steady & (plain != loud)
-        step = replace(step, clobbers=tuple(_segments(pages, changed | self._alive(also, pages, dead))))
+        before = self._memory.pages(pages)
+        self._inference.follow([step.end])
+        plain, touched = self._memory.pages(pages), self._checkpoints.written()
+        also = self._alive(before != plain, pages, dead)
+        before[np.searchsorted(pages, filled)] = given
+        changed, sign = self._alive(before != loud, pages, dead), 1
+        if not changed.any() and step.piece.kind != "call":  # a few words, which a ReLU left as they were
+            sign, (changed, loud) = -1, self._trial(step, _filled(current, -LOUD), pages)
+            self._inference.replay([], [step.end])
+        kept = changed.any(1) | np.isin(pages, touched)
+        pages, loud, plain, changed = (
+            pages[kept],
+            loud[kept],
+            plain[kept],
+            self._alive(changed[kept], pages[kept], dead),
+        )
+        step = replace(step, clobbers=tuple(_segments(pages, changed | also[kept])))
+        telling = changed & (plain != loud)
+        if telling.any():
+            telling &= _could_be_floats(plain, loud) & (self._trial(step, [], pages)[1] == plain)
         if not telling.any():
             return step
         if len(dead) > 1 and (crowded := telling.sum(1) >= FEW).any():
@@ -171,7 +181,10 @@ class Surveyor:
                 last = result
             if (result == loud[telling]).all():
                 break
-        return self._with_writes(replace(step, reads=tuple(reads)), pages, dead)
+        step = self._with_writes(replace(step, reads=tuple(reads)), pages, dead)
+        self._checkpoints.restore(drop=True)
+        self._inference.follow([step.end])
+        return step
 
     def _with_writes(self, step: Step, pages: np.ndarray, dead: list[range]) -> Step:
         pages = np.unique(np.concatenate([pages, *_pages_of(step.reads)]))

@@ -190,6 +190,8 @@ class _Pass:
             index[held.words.within(words.start, words.stop)] = start + own[inside]
             start += held.source.buffer.size
         require(parts, "no step was seen to write the output")
+        if self.program.launch and self.program.launch.ports:  # their sizes are inferred, and must not be too small
+            require(sum(len(held.words) for held in parts) <= len(words), "the end of the output is unclear")
         found = Copy(tuple(held.source for held in parts), index, words.read(self.inference.tracee.memory)).raised()
         return reshape(found.layout.stored(found.tensor), (1, *_squeezed(found.layout.digits)))
 
