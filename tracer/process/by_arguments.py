@@ -10,9 +10,10 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 
 from btdsec.tracer.errors import InputError, UnsupportedError
+from btdsec.tracer.noise import noise
 from btdsec.tracer.process.checkpoints import Checkpoints
 from btdsec.tracer.process.files import INPUT, OFFERED
-from btdsec.tracer.process.inference import Inference, noise
+from btdsec.tracer.process.inference import Inference
 from btdsec.tracer.process.ports import Entered
 from btdsec.tracer.process.tracee import ExitedError, Stop, StrayedError, Tracee
 from btdsec.tracer.process.walk import Walker

@@ -14,9 +14,10 @@ import numpy as np
 
 from btdsec.tracer.errors import InputError, UnsupportedError, VerificationError
 from btdsec.tracer.memory import PAGE
+from btdsec.tracer.noise import noise
 from btdsec.tracer.process.checkpoints import Checkpoints
 from btdsec.tracer.process.files import OFFERED
-from btdsec.tracer.process.inference import Inference, noise
+from btdsec.tracer.process.inference import Inference
 from btdsec.tracer.process.memory import PAGE_WORDS, Memory
 from btdsec.tracer.process.tracee import ExitedError, Stop, StrayedError, Tracee
 from btdsec.tracer.process.walk import Walker

@@ -13,10 +13,6 @@ from btdsec.tracer.process.walk import Walker
 from btdsec.tracer.process.words import Words
 
 
-def noise(count: int, seed: int = 0) -> np.ndarray:
-    return np.random.default_rng(seed).standard_normal(count, np.float32)
-
-
 @dataclass(frozen=True)
 class Inference:
     """Its checkpoints' mark lies at the start."""

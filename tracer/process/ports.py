@@ -8,8 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from btdsec.tracer.errors import InputError
+from btdsec.tracer.noise import noise
 from btdsec.tracer.process.checkpoints import Checkpoints
-from btdsec.tracer.process.inference import Inference, noise
+from btdsec.tracer.process.inference import Inference
 from btdsec.tracer.process.memory import Memory
 from btdsec.tracer.process.ptrace import ARGUMENTS
 from btdsec.tracer.process.tracee import Stop, StrayedError, Tracee
@@ -73,7 +74,7 @@ class Entered:
             room = _block_size(self.memory, self.pointers[name])
             if (size or GLIMPSE) <= (room or self.memory.room(self.pointers[name])):
                 trial = self.inference(checkpoints, Port(name, size=size or room or GLIMPSE))
-                with suppress(StrayedError):
+                with self.tracee.files_frozen(), suppress(StrayedError):
                     if self._is_used(trial, name) and (results := self._results(trial, name)):
                         found.append((name, room, trial, results))
                 checkpoints.restore()

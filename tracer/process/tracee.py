@@ -9,18 +9,20 @@ import signal
 import struct
 import threading
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial, wraps
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
+import numpy as np
+
 from btdsec.tracer import limits
 from btdsec.tracer.errors import RunError
 from btdsec.tracer.process import ptrace
-from btdsec.tracer.process.files import Files
+from btdsec.tracer.process.files import STACK_SIZE, Files
 from btdsec.tracer.process.memory import Memory
 from btdsec.tracer.process.ptrace import Registers
 from btdsec.tracer.program import Launch
@@ -31,7 +33,8 @@ T = TypeVar("T")
 Job = tuple[Future[Any], Callable[[], Any]]
 BREAKPOINT, GATE = 0xCC, bytes.fromhex("0f05cc")  # int3; syscall and int3
 FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGSYS)
-AT_ENTRY, SYS_OPEN, SYS_EXIT, SYS_RESTART, SYS_OPENAT = 9, 2, 60, 219, 257
+AT_ENTRY, SYS_OPEN, SYS_CLOSE, SYS_SEEK, SYS_EXIT, SYS_RESTART, SYS_OPENAT = 9, 2, 3, 8, 60, 219, 257
+RED_ZONE = 128
 RESTARTS = {(1 << 64) - code for code in (512, 513, 514, 516)}  # what an interrupted system call returns for now
 
 
@@ -110,6 +113,7 @@ class Tracee:
         self._threads: set[int] = set()
         self._running: set[int] = set()
         self._breakpoints: set[int] = set()  # all that were ever set: a thread may report one late
+        self._frozen: set[int] = set()
         self._started = False
         self.close = weakref.finalize(self, _end, self._jobs, self._handles, self.files, os.getpid())
         threading.Thread(target=_serve, args=(self._jobs,), name="btdsec-tracer", daemon=True).start()
@@ -125,9 +129,11 @@ class Tracee:
             self.pid, child.returncode = child.pid, 0  # it is reaped here, and not by `subprocess`
             self._handles.append(os.pidfd_open(self.pid))
             with child.stdin or suppress(), child.stdout or suppress():
-                ptrace.request(ptrace.SEIZE, self.pid, 0, ptrace.OPTIONS)
-                assert child.stdin
+                assert child.stdin and child.stdout
                 child.stdin.write(json.dumps(self.files.plan()).encode() + b"\n")
+                child.stdout.read(1)  # or Python's own start could be taken for the executable's
+                ptrace.request(ptrace.SEIZE, self.pid, 0, ptrace.OPTIONS)
+                child.stdin.write(b"\n")
             while os.WIFSTOPPED(status := os.waitpid(self.pid, ptrace.OWN_TRACEES)[1]):
                 if status >> 16 == ptrace.EVENT_EXEC:
                     break
@@ -152,6 +158,23 @@ class Tracee:
     @_traced
     def set_registers(self, values: Registers) -> None:
         ptrace.set_registers(self.pid, values)
+
+    @_traced
+    def vectors(self) -> np.ndarray:
+        return np.frombuffer(ptrace.vector_state(self.pid), np.uint32)
+
+    @_traced
+    def set_vectors(self, state: np.ndarray) -> None:
+        ptrace.set_vector_state(self.pid, state.tobytes())
+
+    def dead_stacks(self) -> list[range]:
+        """What lies below the main thread's stack pointer, and the other threads' stacks up to their own variables."""
+        spans = []
+        for number, thread in self.threads().items():
+            top, own = thread.registers.rsp, thread.registers.fs_base
+            stop = top - RED_ZONE if number == self.pid else own if 0 < own - top < STACK_SIZE else top
+            spans.append(range(getattr(self.memory.holder(top), "start", top), stop))
+        return spans
 
     @property
     def position(self) -> Stop:
@@ -242,12 +265,24 @@ class Tracee:
                 return ptrace.registers(thread)
 
     def _watch(self, registers: Registers) -> None:
+        opens = registers.orig_rax in (SYS_OPEN, SYS_OPENAT)
+        if not opens and registers.rdi in self._frozen:
+            raise StrayedError("It uses a file that was opened earlier, and cannot be replayed.")
         with suppress(OSError):  # the call will fail as well
-            if registers.orig_rax in (SYS_OPEN, SYS_OPENAT):
+            if opens:
                 name = registers.rdi if registers.orig_rax == SYS_OPEN else registers.rsi
                 self.files.on_open(os.fsdecode(self.memory.string(name)))
-            else:
+            elif registers.orig_rax not in (SYS_CLOSE, SYS_SEEK):
                 self.files.on_read(self.pid, registers.rdi)
+
+    @contextmanager
+    def files_frozen(self) -> Iterator[None]:
+        """No checkpoint holds a file's position, so a trial run must not move one."""
+        self._frozen = set(map(int, os.listdir(f"/proc/{self.pid}/fd")))
+        try:
+            yield
+        finally:
+            self._frozen = set()
 
     def _fault(self, number: int, registers: Registers) -> StrayedError:
         if number != signal.SIGSYS:

@@ -17,7 +17,7 @@ from btdsec.tracer.process.tracee import Stop, Tracee
 from btdsec.tracer.program import Image, Segment
 
 FLOW = FLOWS["x86-64"]
-STORES = re.compile(r"\w+ ptr (es:)?\[")  # the first operand is the destination
+WORKS = re.compile(r"\w+ ptr (es:)?\[|.*mm\d")  # the operands of a store, or of work on floats
 Kind = Literal["call", "loop", "straight"]
 
 
@@ -29,7 +29,7 @@ class Piece:
     exits: frozenset[int] = frozenset()  # none, if it is one instruction that leads who knows where
     floor: int = 0  # of the stack pointer at an exit
     callee: int | None = None
-    stores: bool = True
+    idle: bool = False  # it only moves integers between registers and the stack
     has_calls: bool = False
 
 
@@ -105,10 +105,10 @@ class Walker:
                     pending.append(way)
         if loop is not None:
             return Piece("loop", frozenset(exits), at.stack, has_calls=bool(body & code.calls))
-        return Piece("straight", frozenset(exits), stores=any(STORES.match(instructions[a].operands) for a in body))
+        return Piece("straight", frozenset(exits), idle=not any(WORKS.match(instructions[a].operands) for a in body))
 
     def _is_code(self, address: int) -> bool:
-        return "x" in getattr(self._tracee.memory.holder(address), "rights", "")
+        return getattr(self._tracee.memory.holder(address), "rights", "").startswith("r-x")
 
     def over(self, piece: Piece) -> Stop:
         self._taken = limits.STEPS.check(self._taken + 1)

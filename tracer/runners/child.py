@@ -40,7 +40,7 @@ STARTING = {
     "stat": 4, "access": 21, "getcwd": 79, "readlink": 89, "gettimeofday": 96, "getrusage": 98, "time": 201,
     "sched_getaffinity": 204, "clock_getres": 229, "statx": 332,
 }  # fmt: skip
-READING = {"read": 0, "pread64": 17, "readv": 19}
+WATCHED = {"read": 0, "close": 3, "lseek": 8, "pread64": 17, "readv": 19}
 SYS_OPEN, SYS_CLONE, SYS_EXECVE, SYS_EXIT_GROUP, SYS_OPENAT = 2, 56, 59, 231, 257
 SYS_PRLIMIT, SYS_SECCOMP, SYS_CLONE3, CLONE_THREAD, CLONE_UNTRACED = 302, 317, 435, 0x10000, 0x80_0000
 SYS_LANDLOCK_CREATE, SYS_LANDLOCK_ADD, SYS_LANDLOCK_RESTRICT = 444, 445, 446
@@ -219,10 +219,13 @@ def run_qemu(plan: dict[str, Any]) -> None:
 
 def run_program(plan: dict[str, Any]) -> None:
     """The parent traces this process. It sees what is opened and read, and an exit is only a signal to it."""
+    reply(DONE)
+    if not sys.stdin.buffer.readline():  # which comes once the parent has attached
+        return
     os.chdir(plan["folder"])
     os.sched_setaffinity(0, plan["processors"])
     limit_resources(plan["parent"], plan["memory"], plan["limits"])
-    special = [row for number in READING.values() for row in rule(number, TRACE)]
+    special = [row for number in WATCHED.values() for row in rule(number, TRACE)]
     for number, flags in ((SYS_OPEN, 2), (SYS_OPENAT, 4)):
         special += rule(number, TRACE, (flags, os.O_ACCMODE | os.O_TRUNC, os.O_RDONLY))
         # Landlock leaves only files in memory to write to. It checks these modes before a file is truncated.

@@ -18,10 +18,12 @@ from btdsec.raising.probing import holdings, spans
 from btdsec.raising.probing.copies import Copy
 from btdsec.raising.probing.holdings import Held
 from btdsec.raising.probing.identify import identify
-from btdsec.raising.probing.probe import Identity, noise
+from btdsec.raising.probing.probe import Identity
 from btdsec.raising.result import Kernel, Placed, Raised
+from btdsec.tracer.noise import noise
+from btdsec.tracer.process.effects import Step
 from btdsec.tracer.process.inference import Inference
-from btdsec.tracer.process.survey import Step, Surveyor
+from btdsec.tracer.process.survey import survey, walk
 from btdsec.tracer.process.tracee import StrayedError
 from btdsec.tracer.process.words import Words
 from btdsec.tracer.program import Buffer, Program
@@ -65,6 +67,7 @@ class _Pass:
             self._record(self.steps[start : span.stop], self.steps[first], results, self.steps[span.stop :])
             start = span.stop
         self.inference.replay([], [step.end for step in self.steps[start:]])
+        self._record(self.steps[start:], self.steps[-1], [], [])
         try:
             return Graph((self.source,), tuple(map(self._output, self.inference.outputs)))
         except Mismatch as mismatch:
@@ -161,7 +164,7 @@ class _Pass:
 
     def _open(self, start: int, position: int) -> bool:
         """The steps that read its results are surveyed again, as those may turn out to be several tensors."""
-        step, surveyor = self.steps[position], Surveyor(self.inference)
+        step = self.steps[position]
         if step.depth >= MAX_DEPTH or not (step.piece.kind == "call" or step.piece.has_calls):
             return False
         readers = [
@@ -173,10 +176,12 @@ class _Pass:
         with self.inference.checkpoints.excursion():
             self._advance(start, position)
             try:
-                inner = surveyor.walk(step.start, [step.end], step.depth + 1, step.piece, MAX_OPENED)
+                inner = walk(self.inference, [step.end], step, MAX_OPENED)
                 current = holdings.remaining([self.inference.input], self.steps[:position])
                 if inner:
-                    self.steps[position:stop] = surveyor.survey([*inner, *self.steps[position + 1 : stop]], current)
+                    self.steps[position:stop] = survey(
+                        self.inference, [*inner, *self.steps[position + 1 : stop]], current
+                    )
             except StrayedError:
                 return False
         return bool(inner)
@@ -231,11 +236,11 @@ def raise_executable(program: Program, runner: Replay) -> Raised:
     view = program.inputs[0]
     result: Graph | Layout = Layout.plain(arrangements.without_batch(view.shape or (view.buffer.size,)))
     with runner.running() as inference, inference.checkpoints.excursion():
-        checkpoints, surveyor = inference.checkpoints, Surveyor(inference)
+        checkpoints = inference.checkpoints
         inference.input.write(inference.tracee.memory, noise(view.buffer.size, 0))
         checkpoints.mark()
         with checkpoints.excursion():
-            steps = surveyor.survey(surveyor.walk(inference.tracee.position, inference.route), [inference.input])
+            steps = survey(inference, walk(inference, inference.route), [inference.input])
         restarts = 0 if view.shape is None else MAX_RESTARTS
         while isinstance(result, Layout):
             attempt = _Pass(program, inference, steps, result)

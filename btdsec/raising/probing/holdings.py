@@ -11,8 +11,8 @@ from btdsec.graph.ir import FLOAT, Tensor
 from btdsec.raising.layout import Layout
 from btdsec.raising.probing.probe import Probe
 from btdsec.raising.result import Placed
+from btdsec.tracer.process.effects import Step
 from btdsec.tracer.process.inference import Inference
-from btdsec.tracer.process.survey import Step
 from btdsec.tracer.process.words import Words, joined
 from btdsec.tracer.program import Buffer
 
@@ -97,4 +97,4 @@ def probe_of(inference: Inference, span: Sequence[Step], inputs: Sequence[Held],
         inference.replay(zip((held.words for held in inputs), parts, strict=True), route)
         return result.read(inference.tracee.memory)
 
-    return Probe(sources, len(result), run, inference.constants)
+    return Probe(sources, len(result), run, inference.constants, (), any(held.index is not None for held in inputs))

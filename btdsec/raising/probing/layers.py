@@ -15,9 +15,10 @@ from btdsec.raising.field import Mismatch, require
 from btdsec.raising.layout import Layout
 from btdsec.raising.probing import geometry, tail, weights
 from btdsec.raising.probing.geometry import Geometry, Reaches
-from btdsec.raising.probing.probe import Identity, Probe, agree, noise
+from btdsec.raising.probing.probe import Identity, Probe, agree
 from btdsec.raising.probing.response import Response
 from btdsec.raising.result import Placed
+from btdsec.tracer.noise import noise
 
 DENSE = 0.75  # the share of outputs that one input must reach in a matrix product on a map
 TINY_MAP = 16  # positions, on which a window may cover everything
@@ -61,7 +62,7 @@ def _sliding(response: Response, found: Geometry) -> Iterator[_Core]:
         yield _Core(pool, found.result, response.source, found.source)
     if response.is_linear:
         kernel = weights.kernel(response, found)
-        require(np.count_nonzero(kernel) > len(kernel), "it only rearranges its input")
+        require(np.count_nonzero(kernel) > len(kernel) or not response.probe.through_copies, "it is element-wise")
         tensor = convolution.forward(x, shape, found.windows, found.groups, kernel)
         yield _Core(tensor, found.result, response.source, found.source)
 
@@ -79,10 +80,11 @@ def _cores(probe: Probe, position: int) -> Iterator[_Core]:
     response = Response(probe, position)
     layout, reaches = response.source.layout, Reaches(response)
     yield from _over_maps(response)
-    reaches.add([layout.size // 3, layout.size // 2, 0])
-    require(response.is_linear or 0 < reaches.density * probe.size <= WIDEST_POOL, "it is neither linear nor a pool")
+    reaches.scatter(3)
+    reached = np.mean([len(outputs) for outputs in reaches.found.values()])
+    require(response.is_linear or reached <= WIDEST_POOL, "it is neither linear nor a pool")
     is_map = len(layout.shape) == 3 and layout.size > layout.shape[0]
-    dense = response.is_linear and reaches.density > DENSE
+    dense = response.is_linear and reached > DENSE * probe.size
     sliding = chain(geometry.under_its_shape(response, reaches), geometry.under_any_shape(response, reaches))
     if dense:
         tiny = is_map and layout.size <= TINY_MAP * layout.shape[0]

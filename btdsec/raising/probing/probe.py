@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from functools import lru_cache
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ from btdsec.graph.runtime import Session
 from btdsec.raising.field import require
 from btdsec.raising.layout import Layout
 from btdsec.raising.result import Placed
+from btdsec.tracer.noise import noise
 
 SCALES = (1, 16, 1 / 4, 4, 256, 2)  # of the samples' inputs, in turn
 CHECKED = 5  # samples, so that every hypothesis meets all of those scales but the last
@@ -33,17 +33,6 @@ class Identity(NamedTuple):
     reread: tuple[tuple[Placed, Layout], ...] = ()  # the inputs that it takes in another shape than they had
 
 
-@lru_cache(1)
-def _stock(size: int) -> np.ndarray:
-    return np.random.default_rng(0).standard_normal(size, np.float32)
-
-
-def noise(size: int, seed: int) -> np.ndarray:
-    """Cut from one stock, since drawing a large map takes longer than convolving it."""
-    stock = _stock(max(1 << 23, 2 << size.bit_length()))
-    return stock[seed * 1_000_003 % (len(stock) - size) :][:size]
-
-
 @dataclass(frozen=True)
 class Probe:
     """All arrays are flat, and in their buffers' order."""
@@ -53,6 +42,7 @@ class Probe:
     run: Callable[[Sequence[np.ndarray]], np.ndarray]
     constants: Callable[[int], Iterable[np.ndarray]]  # the memory in which so many weights could lie
     layouts: tuple[Layout, ...] = ()  # that its container suggests for the output
+    through_copies: bool = False  # it gets rearranged copies of its sources
     _samples: list[Sample] = field(default_factory=list, init=False)
 
     def samples(self, count: int = CHECKED) -> list[Sample]:
@@ -84,7 +74,7 @@ class Probe:
             return self.run([given.get(k, x) for k, x in enumerate(first.inputs)])
 
         kept = tuple(self.sources[k] for k in used)
-        return self if len(kept) == len(self.sources) else Probe(kept, self.size, run, self.constants, self.layouts)
+        return self if len(kept) == len(self.sources) else replace(self, sources=kept, run=run)
 
     def evaluated(self, tensors: Sequence[Tensor], count: int = CHECKED) -> list[np.ndarray]:
         """Tensors that are computed from the sources, with one row per sample."""
