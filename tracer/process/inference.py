@@ -37,7 +37,7 @@ class Inference:
 
     def follow(self, route: Sequence[Stop]) -> None:
         for stop in route:
-            if self.tracee.run_to([stop.counter], stop.stack) != stop:
+            if self.tracee.run_to({stop.counter, self.route[-1].counter}, stop.stack) != stop:
                 raise StrayedError("The binary takes another path on other data, so it is not a fixed network.")
 
     def constants(self, count: int) -> Iterator[np.ndarray]:

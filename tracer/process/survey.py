@@ -23,6 +23,8 @@ def walk(inference: Inference, route: Sequence[Stop], opened: Step | None = None
     depth = opened.depth + 1 if opened else 0
     steps = [Step(start, at, Piece("straight", idle=True), depth)] * (at != start)
     while pending and len(steps) < most:
+        if piece.kind == "straight" and piece.exits:
+            piece = replace(piece, exits=piece.exits | {pending[0].counter})
         steps.append(Step(at, at := walker.over(piece), piece, depth))
         pending = pending[at == pending[0] :]
         piece = walker.ahead(at)

@@ -114,7 +114,7 @@ def _ranked(reaches: Reaches, sources: Sequence[Layout], results: Sequence[Layou
                 )
                 reached = np.maximum(result.shape[0] // groups * down * across, counts).sum()
                 oddness = shapes.oddness(source), source.is_plain != result.is_plain, shapes.oddness(result)
-                scores[source, result] = (int(reached), rows * columns, *oddness)
+                scores[source, result] = (int(reached), oddness[0][0], rows * columns, *oddness)
     best = min(scores.values(), default=(0,))[0]
     return sorted((pair for pair in scores if scores[pair][0] <= 1.5 * best), key=scores.__getitem__)[:TRIED]
 
