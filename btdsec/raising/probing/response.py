@@ -40,7 +40,8 @@ class Response:
         low, high = float(ends.min()), float(ends.max())
         if max(-low, high) > GAIN**0.5:
             yield (self._loud, up) if agree(up[None], -down[None]) else (self._rectified, up - down)
-        elif low < high:
+        elif low < high and np.isin(ends, (low, high)).mean() > 0.5 and not np.isclose(ends.sum(1), 1).all():
+            # It saturates, and is no softmax. Anything else would only waste the many runs that these take.
             for undo in (_unclamped, _logit):
                 lens = partial(self._slopes, partial(undo, low, high))
                 yield lens, lens(x)

@@ -17,6 +17,8 @@ def _completes(span: Sequence[Step], step: Step) -> bool:
     results = remaining([], span)
     if step.piece.kind == "call" or not any(a.touches(b) for a in results for b in step.writes):
         return False
+    if any(words.overlaps(results) and not words.overlaps(step.writes) for words in step.reads):
+        return False  # it makes something else of the result
     if sum(map(len, step.writes)) < min(REMAINDER, sum(map(len, results))):
         return True
     sources = [words for words in span[0].reads if not words.overlaps(results)]
@@ -36,6 +38,8 @@ def candidates(steps: Sequence[Step], start: int, first: int) -> Iterator[range]
         count += 1
     likely = [*reversed(ends[:count][-MAX_JOINED:]), ends[0]]
     spans = [] if steps[first].continues else [range(first, last + 1) for last in likely]
+    loads = [k for k in range(start, first) if steps[k].reads]
+    start = start if steps[first].continues else min(loads, default=first)
     spans += [range(start, last + 1) for last in (*likely, *ends[count : count + MAX_JOINED])]
     yield from dict.fromkeys([*spans, range(first, first + 1)])
 
