@@ -63,7 +63,12 @@ class Effects:
         if not loudly.any() and step.piece.kind != "call":  # a few words, which a ReLU left as they were
             self._scale, (loudly, loud) = -LOUD, self._trial(current, -LOUD, pages, carried)
         kept = loudly.any(1) | touched
-        self._pages, self._loud, self._plain, self._changed = pages[kept], loud[kept], plain[kept], (loudly | changed)[kept]
+        self._pages, self._loud, self._plain, self._changed = (
+            pages[kept],
+            loud[kept],
+            plain[kept],
+            (loudly | changed)[kept],
+        )
         self._clobbers = tuple(segments(self._pages, self._changed))
         self._loaded = np.zeros(len(entered), bool)
         results = XMM0 if step.piece.kind == "call" else XMM

@@ -42,6 +42,7 @@ class Reaches:
 
     def __init__(self, response: Response) -> None:
         self._response, self._tried = response, set[int]()
+        self.source = response.source.layout
         self.found: dict[int, np.ndarray] = {}
 
     def add(self, offsets: Iterable[int], enough: float = math.inf) -> None:
@@ -100,6 +101,7 @@ def _reached(impulses: np.ndarray, owner: np.ndarray, outputs: np.ndarray, n: in
 
 def _ranked(reaches: Reaches, sources: Sequence[Layout], results: Sequence[Layout]) -> list[tuple[Layout, Layout]]:
     (owner, outputs), counts = reaches.pairs(PAIRS), np.array([len(found) for found in reaches.found.values()])
+    usual = reaches.source.shape[:1] if len(reaches.source.shape) == 3 else (1, 3)  # numbers of channels
     located, scores = {result: _coordinates(result, outputs) for result in results}, {}
     for source in sources:
         own = _coordinates(source, reaches.found)
@@ -114,7 +116,7 @@ def _ranked(reaches: Reaches, sources: Sequence[Layout], results: Sequence[Layou
                 )
                 reached = np.maximum(result.shape[0] // groups * down * across, counts).sum()
                 oddness = shapes.oddness(source), source.is_plain != result.is_plain, shapes.oddness(result)
-                scores[source, result] = (int(reached), oddness[0][0], rows * columns, *oddness)
+                scores[source, result] = (int(reached), source.shape[0] not in usual, rows * columns, *oddness)
     best = min(scores.values(), default=(0,))[0]
     return sorted((pair for pair in scores if scores[pair][0] <= 1.5 * best), key=scores.__getitem__)[:TRIED]
 
@@ -154,5 +156,10 @@ def under_any_shape(response: Response, reaches: Reaches) -> Iterator[Geometry]:
     results = sorted(volumes, key=lambda layout: (volumes[layout], *shapes.oddness(layout)[1:]))
     sources = [layout for layout in shapes.maps(response.source.buffer.size) if layout != response.source.layout]
     tight = [result for result in results if volumes[result] <= 1.5 * volumes[results[0]]]
-    for source, result in _ranked(reaches, sources, tight[: max(6, RANKED // (1 + len(sources)))]):
-        yield _fitted(reaches, source, result)
+    # A 1x1 convolution shows how many channels there are, and nothing of the rows and columns.
+    alike = [
+        layout for layout in sources if len(reaches.source.shape) == 3 and layout.shape[0] == reaches.source.shape[0]
+    ]
+    for group in filter(None, (alike, sources)):
+        for source, result in _ranked(reaches, group, tight[: max(6, RANKED // len(group))]):
+            yield _fitted(reaches, source, result)
