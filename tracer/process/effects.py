@@ -158,6 +158,9 @@ class Effects:
         span, gap = self._memory.read(words.start, len(words.mask)), ~words.mask
         cuts = np.flatnonzero(gap[1:] & gap[:-1] & (span[1:] != span[:-1]))
         cuts = cuts[np.unique(np.searchsorted(words.offsets, cuts), return_index=True)[1]]
+        edges = np.flatnonzero(np.diff(words.mask)) + 1
+        if len(edges) == 2 and (edges[0] % (edges[1] - edges[0]) or len(span) % (edges[1] - edges[0])):
+            cuts = edges[:1]  # one gap, and not a channel whose weights are all zero
         bounds = [0, *(cuts.tolist() if len(cuts) <= MAX_SPLITS else []), len(span)]
         return [Words(words.start + 4 * start, words.mask[start:stop]) for start, stop in pairwise(bounds)]
 
