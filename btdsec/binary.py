@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import json
 import math
 import weakref
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from btdsec.graph.ir import Graph, Shape
 from btdsec.run_folder import Location
 from btdsec.tracer import formats, runners
 from btdsec.tracer.errors import InputError
+from btdsec.tracer.formats.companions import files_below
 from btdsec.tracer.program import Program, View
 from btdsec.tracer.target import Target
 
@@ -45,6 +47,10 @@ def make_target(
 
 
 def sha256_of(path: Path) -> str:
+    """Of a folder, it is that of its files' names and hashes."""
+    if path.is_dir():
+        rows = [[str(file.relative_to(path)), sha256_of(file)] for file in files_below(path)]
+        return hashlib.sha256(json.dumps(rows).encode()).hexdigest()
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -133,7 +139,7 @@ class Binary:
             "format": program.format,
             "isa": program.image.isa,
             "settings": {key: _json_form(value) for key, value in given.items()},
-            "companions": {role: _identify(file) for role, file in program.companions.items() if file.is_file()},
+            "companions": {role: _identify(file) for role, file in program.companions.items() if file.exists()},
         }
 
     def _rows(self, batches: Sequence[Any]) -> list[np.ndarray]:
@@ -176,11 +182,12 @@ def _json_form(value: Any) -> Any:
 
 
 def _identify(path: Path) -> dict[str, Any]:
-    return {"path": str(path.absolute()), "sha256": sha256_of(path), "bytes": path.stat().st_size}
+    size = sum(file.stat().st_size for file in files_below(path))
+    return {"path": str(path.absolute()), "sha256": sha256_of(path), "bytes": size}
 
 
 def _check_unchanged(path: Path, sha256: str) -> None:
-    if not path.is_file():
+    if not path.exists():
         raise InputError(
             f"{path} was decompiled, but is no longer there. Put it back, or decompile it where it is now."
         )

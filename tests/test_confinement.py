@@ -13,7 +13,11 @@ import pytest
 from loader_samples import LIBRARY, bare_program, compile_c
 
 from btdsec.tracer.errors import RunError
+from btdsec.tracer.formats import load
+from btdsec.tracer.process.files import Files
 from btdsec.tracer.runners import choice, start
+from btdsec.tracer.runners.replay import Replay
+from btdsec.tracer.target import Target
 
 PRELUDE = r"""
 #include <fcntl.h>
@@ -35,6 +39,21 @@ static long call(long number, long a, long b, long c, long d) {
 }
 """
 MAIN = "int main(void) { float x[4] = {0}, y[4]; model(x, y); return y[0] < 0; }"
+PROGRAM = """
+#include <stdio.h>
+int main(int count, char **words) {
+    float x[4], y[4] = {0};
+    if (fread(x, 4, 4, fopen(words[1], "rb")) != 4) return 1;
+    x[0] = x[0] == 1;
+    model(x, y);
+    for (int p = 1; p < 4; p++) y[p] = x[p] * 2;
+    y[0] = y[0] >= 0 ? 7 : -7;
+    return !fwrite(y, 4, 4, fopen(words[2], "wb"));
+}"""
+
+
+def program_for(path):
+    return load(Target(path, args=("@input", "@output"))) if path.name == "program" else bare_program(path)
 
 
 class Attempt:
@@ -45,6 +64,9 @@ class Attempt:
 
     def build(self, body):
         self.source = f"{PRELUDE} void model(float *x, float *y) {{ {body} }}"
+        if self.machine == Replay.name:
+            self.path = compile_c(self.source + PROGRAM, self.folder / "program", "gcc")
+            return
         isa = "x86-64" if self.machine == choice.NATIVE else "aarch64"
         self.path = compile_c(self.source, self.folder / "m.so", LIBRARY[isa])
 
@@ -54,15 +76,16 @@ class Attempt:
         )
 
     def works_confined(self):
-        with start(bare_program(self.path)) as runner:
+        with start(program_for(self.path)) as runner:
             result = runner.run([np.zeros(4)])[0][0]
             assert runner.name == self.machine
             return result >= 0
 
 
-@pytest.fixture(params=[choice.NATIVE, choice.QEMU])
+@pytest.fixture(params=[choice.NATIVE, choice.QEMU, Replay.name])
 def attempt(request, tmp_path, monkeypatch):
     monkeypatch.setattr(choice, "LARGE", 0)
+    monkeypatch.setattr(Files, "check", lambda _: None)  # it would report the attempt before its result is seen
     return Attempt(request.param, tmp_path)
 
 
@@ -78,6 +101,19 @@ def test_it_cannot_read_a_file_at_home(attempt, tmp_path, monkeypatch):
     (Path.home() / "notes").write_text("private")
     attempt.build(f'y[0] = call(SYS_openat, AT_FDCWD, (long)"{Path.home()}/notes", O_RDONLY, 0);')
     assert not attempt.works_confined()
+    assert attempt.works_unconfined()
+
+
+@pytest.mark.parametrize("mode", ["O_RDONLY | O_TRUNC", "O_WRONLY", "O_RDWR | O_TRUNC"])
+def test_a_whole_program_cannot_change_the_weights_that_it_may_read(mode, tmp_path):
+    (tmp_path / "Constant").mkdir()
+    (weights := tmp_path / "Constant" / "w.bin").write_text("kept")
+    attempt = Attempt(Replay.name, tmp_path)
+    attempt.build(f'y[0] = call(SYS_openat, AT_FDCWD, (long)"{weights}", O_RDONLY, 0);')
+    assert attempt.works_confined()
+    attempt.build(f'y[0] = call(SYS_openat, AT_FDCWD, (long)"{weights}", {mode}, 0);')
+    assert not attempt.works_confined()
+    assert weights.read_text() == "kept"
     assert attempt.works_unconfined()
 
 
@@ -109,10 +145,10 @@ def test_it_cannot_become_another_program(attempt):
 def test_it_cannot_outlive_a_killed_run(attempt):
     attempt.build("call(SYS_prctl, PR_SET_PDEATHSIG, 0, 0, 0); while (*(volatile float *)x);")
     script = f"""if True:
-        import pathlib, numpy, loader_samples
+        import pathlib, numpy, test_confinement
         from btdsec.tracer.runners import choice, start
         choice.LARGE = 0
-        runner = start(loader_samples.bare_program(pathlib.Path({str(attempt.path)!r})))
+        runner = start(test_confinement.program_for(pathlib.Path({str(attempt.path)!r})))
         runner.run([numpy.zeros(4)])
         print(flush=True)
         runner.run([numpy.ones(4)])"""

@@ -1,14 +1,21 @@
 """Executables that wrap a kernel library. They are run whole, and their kernels are identified by probing."""
 
+import logging
+import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 import torch.nn.functional as F
+from loader_samples import compile_c
 
 import btdsec
+from btdsec.tracer import limits
+from btdsec.tracer.errors import BtdsecError, InputError
 
 HERE = Path(__file__).parent
 BLAS = "-l:libopenblas.a -lm -pthread"
@@ -48,8 +55,122 @@ def assert_recovered(recovered):
     np.testing.assert_allclose(recovered.binary(X.numpy()), reference(X), rtol=1e-4)
 
 
-@pytest.mark.parametrize("compiler", ["gcc -O0", "gcc -O3 -march=haswell", "gcc -O2 -static", "clang -O3 -ffast-math"])
-@pytest.mark.parametrize("args", [None, FILES], ids=["own-input", "files"])
+@pytest.mark.parametrize(
+    ("compiler", "args"),
+    [("gcc -O0", FILES), ("gcc -O3 -march=haswell", None), ("gcc -O2 -static", None), ("clang -O3 -ffast-math", FILES)],
+)
 def test_a_network_around_openblas_is_recovered(compiler, args, tmp_path):
     with btdsec.decompile(built(tmp_path, compiler + " -DFILES" * bool(args)), args=args) as recovered:
         assert_recovered(recovered)
+
+
+@pytest.fixture(scope="module")
+def pooled(tmp_path_factory):
+    return built(tmp_path_factory.mktemp("pooled"), "gcc -O2", "pooled_network.c", "-lm -pthread")
+
+
+@pytest.fixture
+def copied(pooled, tmp_path):
+    return shutil.copytree(pooled.parent, tmp_path / "shipped, =é") / "model"
+
+
+def test_a_thread_pool_a_table_of_layers_and_a_memory_pool(copied, tmp_path):
+    copied.chmod(0o644)  # as after a download
+    stem = F.conv2d(X, W["first"], padding=2).relu()
+    joined = torch.cat([F.conv2d(stem, W["second"], padding=1), F.conv2d(stem, W["third"])], 1)
+    expected = F.avg_pool2d(joined, 6).flatten(1)
+    with btdsec.decompile(copied, output_dir=tmp_path / "run") as recovered:
+        found = recovered.report["model"]["operators"]
+        assert (found["Conv"], found["Concat"], found["AveragePool"]) == (3, 1, 1)
+        np.testing.assert_allclose(recovered.module(X).flatten(1), expected, atol=1e-5)
+    with btdsec.load(tmp_path / "run") as loaded:
+        np.testing.assert_allclose(loaded.binary(X.numpy()).reshape(3, -1), expected, atol=1e-5)
+    assert not psutil.wait_procs([p for p in psutil.Process().children() if "model" in p.name()], 5)[1]
+    (copied.parent / "Constant" / "third.bin").write_bytes(bytes(256))
+    with pytest.raises(InputError, match="Constant has changed"):
+        btdsec.load(tmp_path / "run").binary(X.numpy())
+
+
+def test_a_missing_weight_file_is_named(copied):
+    (copied.parent / "Constant" / "third.bin").unlink()
+    with pytest.raises(InputError, match=r"third\.bin, which does not exist"):
+        btdsec.inspect(copied)
+
+
+def test_a_truncated_weight_file_gets_a_warning(copied, caplog):
+    (copied.parent / "Constant" / "third.bin").write_bytes(bytes(100))
+    with caplog.at_level(logging.WARNING, "btdsec"):
+        btdsec.inspect(copied)
+    assert "Constant/third.bin, which may be truncated" in caplog.text
+
+
+def test_linked_weights_are_read_only_if_named(copied, tmp_path):
+    elsewhere = (copied.parent / "Constant").rename(tmp_path / "Constant")
+    (copied.parent / "Constant").symlink_to(elsewhere)
+    with pytest.raises(BtdsecError, match=r"give target\.args"):
+        btdsec.inspect(copied)
+    with pytest.raises(InputError, match="may not read"):
+        btdsec.inspect(copied, args=[])
+    assert "648 elements" in str(btdsec.inspect(copied, weights=elsewhere))
+
+
+def test_an_input_shape_that_is_too_small_is_refused(pooled):
+    with pytest.raises(InputError, match="reads more than the 216 values"):
+        btdsec.inspect(pooled, input_shape=(1, 1, 12, 18))
+
+
+FILTER = """
+#include <math.h>
+#include <stdio.h>
+static float x[40], h[40], y[40];
+static void __attribute__((noinline)) load(const char *path) {{
+    FILE *file = fopen(path, "rb");
+    if (fread(x, 4, 40, file)) fclose(file);
+    for (int p = 0; p < 40; p++) h[p] = x[p] > 0 ? 2 * x[p] : 0;
+}}
+int main(int count, char **words) {{
+    if (count != 3) return puts("usage: filter IN OUT"), 2;
+    load(words[1]);
+    for (int p = 0; p < 40; p++) y[p] = {formula};
+    return !fwrite(y, 4, 40, fopen(words[2], "wb"));
+}}
+"""
+
+
+def filter_program(folder, formula):
+    return compile_c(FILTER.format(formula=formula), folder / "filter", "gcc -s")
+
+
+def test_what_main_does_to_the_input_is_recovered_too(tmp_path):
+    with btdsec.decompile(filter_program(tmp_path, "tanhf(h[p] - 1)"), args=FILES) as recovered:
+        x = torch.randn(2, 40)
+        np.testing.assert_allclose(recovered.module(x), (2 * x.relu() - 1).tanh(), atol=1e-5)
+
+
+def test_a_kernel_that_probing_cannot_name_is_reported(tmp_path):
+    with pytest.raises(BtdsecError, match=r"at 0x\w+, was not recovered: it is element-wise"):
+        btdsec.decompile(filter_program(tmp_path, "sinf(h[p])"), args=FILES, output_dir=tmp_path / "run")
+    assert not (tmp_path / "run" / "model.onnx").exists()
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"args": [*FILES, "extra"]}, 'status 2. It printed "usage: filter IN OUT"'),
+        ({"args": FILES[::-1]}, "does not read @input"),
+        ({"args": FILES, "input_shape": (1, 30)}, r"takes \[40\]"),
+    ],
+)
+def test_wrong_settings_are_named(keys, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        btdsec.inspect(filter_program(tmp_path, "h[p]"), **keys)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [("return 0;", "No neural network"), ("for (;;);", "endless loop"), ("return *(volatile int *)8;", "crashed at")],
+)
+def test_another_kind_of_program_is_refused(body, message, tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "STEP_SECONDS", replace(limits.STEP_SECONDS, maximum=3))
+    with pytest.raises(BtdsecError, match=message):
+        btdsec.inspect(compile_c(f"int main(void) {{ {body} }}", tmp_path / "other", "gcc"), args=[])

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 import btdsec
 from btdsec.graph.ir import in_order
 from btdsec.tracer.errors import BtdsecError
+from btdsec.tracer.summary import unfolding
 
 SHARED = "-shared -fPIC"
 COMPILERS = [
@@ -88,3 +89,34 @@ def test_a_padded_copy_of_the_input_is_no_layer(tmp_path):
     }"""
     with btdsec.decompile(library(code, tmp_path), entry="model", input_shape=(1, 1, 1, 20)) as recovered:
         assert [kernel["operators"] for kernel in recovered.report["kernels"]] == [[], ["Conv"]]
+
+
+LANES = """
+#include <immintrin.h>
+static float hidden[64][16], mixed[64][8];
+void model(const float x[64][16], float y[64]) {
+    for (int p = 0; p < 1024; p++) ((float *)hidden)[p] = ((float *)x)[p] > 0 ? ((float *)x)[p] : 0;
+    __m256 picked = _mm256_loadu_ps(x[0]);
+    for (int c = 0; c < 64; c++) {
+        for (int lane = 0; lane < 8; lane++) {  /* a strided load, over what the last one left */
+            __m256i here = _mm256_cmpeq_epi32(_mm256_set1_epi32(lane), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+            picked = _mm256_blendv_ps(picked, _mm256_set1_ps(hidden[c][2 * lane]), _mm256_castsi256_ps(here));
+        }
+        _mm256_storeu_ps(mixed[c], picked);
+    }
+    for (int c = 0; c < 64; c++) {
+        y[c] = 0;
+        for (int p = 0; p < 8; p++) y[c] += mixed[c][p];
+    }
+}
+"""
+
+
+def test_a_vector_that_is_filled_lane_by_lane_owes_nothing_to_its_past(tmp_path, monkeypatch):
+    binary = tmp_path / "model.so"
+    command = ["gcc", "-O1", "-mavx2", *SHARED.split(), "-xc", "-", "-o", binary]
+    subprocess.run(command, input=LANES, text=True, check=True)
+    monkeypatch.setattr(unfolding, "MAX_OPERATIONS", 8000)
+    x = torch.randn(2, 64, 16)
+    with btdsec.decompile(binary, entry="model", input_shape=(1, 64, 16)) as recovered:
+        np.testing.assert_allclose(recovered.module(x).flatten(1), x.relu()[..., ::2].sum(-1), rtol=1e-5)

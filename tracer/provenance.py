@@ -18,6 +18,7 @@ FAMILIES = {
     "TVM Relax executable": ("TVM (Relax)", "it registers a Relax executable as TVM's system library"),
     "TVM graph executor library": ("TVM (Relay or NNVM)", "kernels with packed arguments, called by a JSON graph"),
     "IREE module": ("IREE", "a VM bytecode module that embeds an executable library"),
+    "executable, run whole": ("NNFusion, or a wrapper like it", "a program that loads weights and calls its kernels"),
     "Glow bundle": ("Glow", "one function over three areas: weights, inputs and outputs, and activations"),
 }
 
@@ -61,6 +62,8 @@ def _compiler(program: Program) -> Finding:
 def _fusion(program: Program) -> Finding:
     if program.inlined:
         return Finding("Fusion", "one function", "every layer runs inside a single call")
+    if program.launch:
+        return Finding("Fusion", "unknown", "its kernels are found only when it is decompiled")
     varying = {view.buffer for view in program.inputs}
     weighted: list[Call] = []
     for call in program.calls:

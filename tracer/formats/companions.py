@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 
+from btdsec.tracer import limits
 from btdsec.tracer.errors import InputError
 
 HEAD_SIZE = 4096
@@ -16,6 +18,15 @@ def head_of(path: Path) -> bytes:
             return file.read(HEAD_SIZE)
     except OSError:
         return b""  # an unreadable neighbour is no candidate
+
+
+def files_below(path: Path) -> list[Path]:
+    """The file itself, or those of a folder that are no links."""
+    if not path.is_dir():
+        return [path]
+    found = list(islice(path.rglob("*"), limits.TABLE_LENGTH.maximum + 1))
+    limits.TABLE_LENGTH.check(len(found))
+    return sorted(file for file in found if file.is_file() and not file.is_symlink())
 
 
 def beside(binary: Path, key: str, fits: Callable[[Path], bool]) -> Path | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
 
@@ -74,6 +75,11 @@ def load(elf: Elf, target: Target) -> Program:
     inputs = (View(Buffer(size, FLOAT), target.input_shape if math.prod(target.input_shape or (0,)) == size else None),)
     outputs = tuple(View(Buffer(len(words), FLOAT)) for words in inference.outputs)
     call = Call(Frame(elf.image.base + start, (), ()), inputs, outputs)
-    weights = _weights(target)
-    companions = {} if weights is None else {"weights": weights}
+    companions = _companions(tracee.files.opened)
     return Program(elf.path, FORMAT, elf.image, (call,), inputs, outputs, companions=companions, launch=launch)
+
+
+def _companions(opened: Iterable[Path]) -> dict[str, Path]:
+    """NNFusion's many files count as one folder."""
+    paths = dict.fromkeys(path.parent if path.parent.name == CONSTANTS else path for path in opened if path.is_file())
+    return {f"weights {number}" if number > 1 else "weights": path for number, path in enumerate(paths, 1)}

@@ -5,11 +5,12 @@ It is the function that turns the floats behind one of its arguments into others
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
-from btdsec.tracer.errors import InputError, UnsupportedError
+from btdsec.tracer.errors import InputError, LimitError, UnsupportedError
 from btdsec.tracer.noise import noise
 from btdsec.tracer.process.checkpoints import Checkpoints
 from btdsec.tracer.process.files import INPUT, OFFERED
@@ -19,6 +20,7 @@ from btdsec.tracer.process.tracee import ExitedError, Stop, StrayedError, Tracee
 from btdsec.tracer.process.walk import Walker
 from btdsec.tracer.program import Launch, Port
 
+SEARCH_SECONDS = 120
 MAX_DEPTH = 3  # calls between `main` and the network
 
 
@@ -53,12 +55,17 @@ def _started(launch: Launch) -> Tracee:
     return Tracee(launch, noise(launch.input_size or OFFERED).tobytes() if INPUT in "".join(launch.args) else b"")
 
 
-def _candidates(launch: Launch, depth: int) -> dict[int, tuple[Port, ...]]:
+def _candidates(launch: Launch, depth: int, deadline: float) -> dict[int, tuple[Port, ...]]:
     found: dict[int, tuple[Port, ...]] = {}
     with closing(_started(launch)) as tracee:
         walker, checkpoints = Walker(tracee), None
         try:
             for at in _calls(tracee, walker, depth):
+                if time.monotonic() > deadline:
+                    raise LimitError(
+                        f"No neural network was found in {launch.path.name} within the limit of {SEARCH_SECONDS} "
+                        "seconds. Check that its output depends on its input, and name the function with target.entry."
+                    )
                 if at is None and found:  # a benchmark's loop, which would only repeat itself
                     break
                 if (
@@ -98,9 +105,10 @@ def with_ports(launch: Launch) -> Launch:
             f"The function at {launch.entry:#x} is not a neural network: nothing behind its arguments depends "
             "on an array of floats behind another. Check target.entry and target.input_shape."
         )
+    deadline = time.monotonic() + SEARCH_SECONDS
     advice = "with target.entry, or have it read @input and save @output with target.args."
     for depth in range(1, MAX_DEPTH + 1):
-        if len(found := _candidates(launch, depth)) > 1:
+        if len(found := _candidates(launch, depth, deadline)) > 1:
             entries = ", ".join(map(hex, list(found)[:10]))
             raise InputError(
                 f"Several functions of {launch.path.name} could be the network: {entries}. Choose {advice}"

@@ -15,6 +15,7 @@ from typing import IO, Any
 
 from btdsec.tracer import limits
 from btdsec.tracer.errors import InputError
+from btdsec.tracer.formats.companions import files_below
 from btdsec.tracer.formats.reader import printable
 from btdsec.tracer.program import Launch
 from btdsec.tracer.runners.native import MAX_THREADS, thread_count
@@ -29,10 +30,6 @@ OWN_MEMORY = 2 * limits.GIB  # for libraries, their threads' stacks and a BLAS's
 SYSTEM = ("/dev/", "/etc/", "/lib", "/proc/", "/sys/", "/usr/")  # a program copes without these
 # One heap that never shrinks keeps every block at its address from one replay to the next.
 ALLOCATOR = "glibc.malloc.mmap_max=0:glibc.malloc.arena_max=1:glibc.malloc.trim_threshold=0xffffffffff"
-
-
-def files_below(path: Path) -> list[Path]:
-    return sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
 
 
 def _in_memory(name: str, contents: bytes = b"") -> IO[bytes]:
@@ -58,7 +55,7 @@ class Files:
         self.shadow.truncate(self.memory + -self.memory % limits.MIB)
         # It would crash btdsec by cutting short a file that both have mapped.
         fcntl.fcntl(self.shadow, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
-        self._opened: dict[Path, None] = {}
+        self.opened: dict[Path, None] = {}
         self._exhausted: dict[str, None] = {}
 
     def close(self) -> None:
@@ -112,8 +109,8 @@ class Files:
     def on_open(self, name: str) -> None:
         path = self.launch.folder / name
         if not name.startswith(SYSTEM) and (not name.startswith("/") or os.path.exists(path)):
-            limits.TABLE_LENGTH.check(len(self._opened))
-            self._opened[path] = None
+            limits.TABLE_LENGTH.check(len(self.opened))
+            self.opened[path] = None
 
     def on_read(self, process: int, descriptor: int) -> None:
         link = f"/proc/{process}/fd/{descriptor}"
@@ -126,7 +123,7 @@ class Files:
     def check(self) -> None:
         """C++ streams fail silently, and a network that lacks a weight file runs all the same."""
         granted = [path.resolve() for path in (self.launch.path, *self.launch.readable)]
-        for path in self._opened:
+        for path in self.opened:
             shown = f"{self.launch.path.name} opens {printable(str(path), 300)}"
             if not os.path.exists(path):
                 raise InputError(f"{shown}, which does not exist. Put it there, or name its folder as target.weights.")

@@ -87,17 +87,13 @@ class Entered:
                 f"The function at {self.memory.shown(self.at.counter):#x} looks like a network, but its input "
                 "cannot be told from its other arguments or its neighbours in memory. Give target.input_shape."
             )
-        result = next(iter(results.values()))
-        if (
-            size
-            and room
-            and room - size > 3
-            and self._reads_beyond(self.inference(checkpoints, Port(name, size=room)), size, result)
-        ):
-            raise InputError(f"The binary reads more than the {size:,} values of target.input_shape. Correct it.")
-        source = Port(name, size=size or self._filled_part(trial, result))
-        trial = self.inference(checkpoints, source)
-        return source, *(replace(port, size=self._extent(trial, start)) for port, start in results.items())
+        outputs = [replace(port, size=self._extent(trial, start)) for port, start in results.items()]
+        if room and not (size and room - size < 4):
+            block = self.inference(checkpoints, Port(name, size=room), *outputs)
+            if size and self._reads_beyond(block, size):
+                raise InputError(f"The binary reads more than the {size:,} values of target.input_shape. Correct it.")
+            size = size or self._filled_part(block)
+        return Port(name, size=size or 0), *outputs
 
     def _is_used(self, trial: Inference, name: str) -> bool:
         """A register may hold a pointer that is left over from earlier work."""
@@ -127,17 +123,17 @@ class Entered:
         }
         return dict(reversed(given.items())) or {port: start for start, port in varying.items() if port not in ports}
 
-    def _reads_beyond(self, trial: Inference, size: int, result: int) -> bool:
-        trial, values = replace(trial, outputs=(Words.run(result, len(self._head(result))),)), noise(len(trial.input))
+    def _reads_beyond(self, block: Inference, size: int) -> bool:
+        values = noise(len(block.input))
         louder = [np.where(np.arange(len(values)) < size, values, loud) for loud in (LOUD**3, -(LOUD**3))]
-        return len({trial.run(changed)[0].tobytes() for changed in louder}) > 1
+        return len({np.concatenate(block.run(changed)).tobytes() for changed in louder}) > 1
 
-    def _filled_part(self, trial: Inference, result: int) -> int:
+    def _filled_part(self, block: Inference) -> int:
         """A block has up to three floats to spare. Those that were left empty and do not matter are no input."""
-        trial.checkpoints.restore()
-        given = trial.input.read(self.memory).view(np.uint32)
+        block.checkpoints.restore()
+        given = block.input.read(self.memory).view(np.uint32)
         empty = (size for size in range(len(given) - 3, len(given)) if not (given[size] and _floatlike(given[size])))
-        return next((size for size in empty if not self._reads_beyond(trial, size, result)), len(given))
+        return next((size for size in empty if not self._reads_beyond(block, size)), len(given))
 
     def _extent(self, trial: Inference, start: int) -> int:
         """An output may lie in a pool, among other tensors. It ends where the step that produces it stops writing."""

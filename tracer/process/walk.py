@@ -53,7 +53,7 @@ class _Code:
         rows, columns = np.array(edges, int).reshape(-1, 2).T
         graph = csr_array((np.ones(len(edges)), (rows, columns)), shape=(len(places),) * 2)
         labels = csgraph.connected_components(graph, connection="strong")[1]
-        looped = np.bincount(labels)[labels] > 1
+        looped = (np.bincount(labels)[labels] > 1) | (graph.diagonal() > 0)
         self.loops = {address: labels[place] for address, place in places.items() if looped[place]}
 
 

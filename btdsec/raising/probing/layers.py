@@ -105,6 +105,8 @@ def _aligned(source: Placed, layout: Layout) -> Tensor:
 def _elementwise(probe: Probe, layout: Layout) -> Tensor:
     parts = [_aligned(source, layout) for source in probe.sources]
     options = [parts, *([elementwise(op, *parts)] for op in ("Mul", "Max", "Min") if len(parts) == 2)]
+    if len(parts) == 1:  # a PReLU with a negative slope cannot be undone, but it is linear in its two halves
+        options.append([elementwise(op, *parts, constant(0)) for op in ("Max", "Min")])
     for cores in options:
         with suppress(Mismatch):
             return tail.fitted(probe, cores, layout)

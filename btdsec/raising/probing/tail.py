@@ -122,9 +122,8 @@ def _argument(
     parts = [(core, _constant(factors[:, k], shape)) for k, core in enumerate(cores)]
     tensors = [x if not a.shape and a.value == 1 else elementwise("Mul", x, a) for x, a in parts]
     scaled = (terms[..., :-1] * factors[:, :-1]).sum(-1)
-    weight = np.where(
-        np.isfinite(target - scaled), 1 / (np.abs(scaled) + np.abs(scaled).mean(1, keepdims=True)) ** 2, 0
-    )
+    size = np.abs(scaled) + np.abs(scaled).mean(1, keepdims=True) + 1e-3 * np.median(np.abs(scaled)) + 1e-30
+    weight = np.where(np.isfinite(target - scaled), size**-2, 0)
     bias = np.nansum((target - scaled) * weight, 0) / (weight.sum(0) + 1e-300)
     bias = np.where(weight.any(0), bias, -1 - np.abs(scaled).max(0))
     if np.abs(bias).max() > 1e-6 * np.median(np.abs(scaled)) + 1e-30:
