@@ -119,7 +119,7 @@ class Effects:
     def _reads(
         self, result: Callable[[], np.ndarray], plain: np.ndarray, loud: np.ndarray
     ) -> tuple[tuple[Words, ...], bool]:
-        """And whether they account for all of the loud result. What an argument points to comes first, then the newest."""
+        """And whether they account for the loud result. What an argument points to comes first, then the newest."""
         arguments, reads = [getattr(self._registers, name) for name in ARGUMENTS], list[Words]()
         for words in sorted(reversed(self._current), key=lambda w: not any(w.start <= a < w.stop for a in arguments)):
             self._begin([*reads, words], self._scale)

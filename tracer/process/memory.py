@@ -68,7 +68,7 @@ class Memory:
         return address - self.bias(address)
 
     def read(self, address: int, count: int, dtype: type = np.uint32) -> np.ndarray:
-        array = np.empty(count, dtype)
+        array: np.ndarray = np.empty(count, dtype)
         self._move(address, array, write=False)
         return array
 

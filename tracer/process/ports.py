@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
 from btdsec.tracer.errors import InputError
 from btdsec.tracer.noise import noise
 from btdsec.tracer.process.checkpoints import Checkpoints
+from btdsec.tracer.process.effects import Step
 from btdsec.tracer.process.inference import Inference
 from btdsec.tracer.process.memory import Memory
 from btdsec.tracer.process.ptrace import ARGUMENTS
+from btdsec.tracer.process.survey import walk
 from btdsec.tracer.process.tracee import Stop, StrayedError, Tracee
 from btdsec.tracer.process.walk import Walker
 from btdsec.tracer.process.words import Words
@@ -20,6 +23,7 @@ from btdsec.tracer.program import Port
 
 GLIMPSE = 4  # floats, by which an argument is taken for a tensor
 LONGEST_OUTPUT = 1 << 24
+MAX_OPENED, MAX_STEPS = 4, 4000  # calls and loops around the last layer, and steps in each
 LOUD = 1024
 
 
@@ -140,15 +144,10 @@ class Entered:
         with trial.checkpoints.excursion():
             trial.input.write(self.memory, noise(len(trial.input)))
             trial.checkpoints.mark()
-            at, route, producer, head = self.at, list[Stop](), 0, self._head(start)
-            while at != self.end:
-                route.append(at := self.walker.over(self.walker.ahead(at, inside=not route)))
-                before, head = head, self._head(start)
-                producer = producer if np.array_equal(before, head) else len(route) - 1
+            trial.replay([], trial.route)
             block = _block_size(self.memory, start)
             after = self.memory.read(start, min(block or self.memory.room(start), LONGEST_OUTPUT))
-            trial.replay([], route[:producer])
-            trial.checkpoints.mark()
+            self._mark_producer(trial, start)
             if _block_size(self.memory, start) != block:  # that step allocates it, and cannot be shown other contents
                 return _leading(_floatlike(after) & (np.arange(len(after)) <= np.flatnonzero(after).max(initial=0)))
             before = self.memory.read(start, min(len(after), self.memory.room(start)))
@@ -158,3 +157,30 @@ class Entered:
                 trial.replay([(window, values := sign * LOUD * noise(len(window)))], trial.route)
                 written |= window.read(self.memory) != values
         return _leading(written)
+
+    def _mark_producer(self, trial: Inference, start: int) -> None:
+        """The last step that changes the output's head. One that changes it twice holds several layers."""
+        opened: Step | None = None
+        for _ in range(MAX_OPENED):
+            steps = walk(trial, [opened.end] if opened else trial.route, opened, MAX_STEPS)
+            changes = self._changes(trial, steps, start)
+            if len(changes) < (2 if opened else 1):
+                break
+            trial.replay([], [step.end for step in steps[: changes[-1]]])
+            trial.checkpoints.mark()
+            opened = steps[changes[-1]]
+            if opened.piece.kind != "call" and not opened.piece.has_calls:
+                break
+        trial.checkpoints.restore()
+
+    def _changes(self, trial: Inference, steps: list[Step], start: int) -> list[int]:
+        """None, if the steps are a thread pool's and differ from one run to the next."""
+        trial.checkpoints.restore()
+        heads = [self._head(start).tobytes()]
+        try:
+            for step in steps:
+                trial.follow([step.end])
+                heads.append(self._head(start).tobytes())
+        except StrayedError:
+            return []
+        return [position for position, (before, after) in enumerate(pairwise(heads)) if before != after]

@@ -16,7 +16,8 @@ MAX_VECTORS = 1024
 NO_CALL = (1 << 64) - 1
 ARGUMENTS = ("rdi", "rsi", "rdx", "rcx", "r8", "r9")
 CALL_ARGUMENTS = ("rdi", "rsi", "rdx", "r10", "r8", "r9")  # of a system call
-_NAMES = "r15 r14 r13 r12 rbp rbx r11 r10 r9 r8 rax rcx rdx rsi rdi orig_rax rip cs eflags rsp ss fs_base gs_base ds es fs gs"
+_NAMES = """r15 r14 r13 r12 rbp rbx r11 r10 r9 r8 rax rcx rdx rsi rdi orig_rax rip cs eflags rsp ss
+fs_base gs_base ds es fs gs"""
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _Word = ctypes.c_uint64

@@ -128,8 +128,8 @@ class Tracee:
             child = spawn(tuple(file.fileno() for file in self.files.all))
             self.pid, child.returncode = child.pid, 0  # it is reaped here, and not by `subprocess`
             self._handles.append(os.pidfd_open(self.pid))
-            with child.stdin or suppress(), child.stdout or suppress():
-                assert child.stdin and child.stdout
+            assert child.stdin and child.stdout
+            with child.stdin, child.stdout:
                 child.stdin.write(json.dumps(self.files.plan()).encode() + b"\n")
                 child.stdout.read(1)  # or Python's own start could be taken for the executable's
                 ptrace.request(ptrace.SEIZE, self.pid, 0, ptrace.OPTIONS)

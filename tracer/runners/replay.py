@@ -65,7 +65,7 @@ class Replay:
 
     def trace(self, inputs: Sequence[np.ndarray]) -> dict[Buffer, np.ndarray]:
         """The outputs, and what is being watched."""
-        (values,), contents = conformed(self.program.inputs, inputs), {}
+        (values,), contents = conformed(self.program.inputs, inputs), dict[Buffer, np.ndarray]()
         with self.running() as inference:
             inference.replay([(inference.input, values)], () if self.watches else inference.route)
             for stop, buffers in self.watches:

@@ -70,7 +70,7 @@ class Shortcuts:
         return inner if outside else self._filled_lane(loop, inner) or node
 
     def _filled_lane(self, loop: Any, value: Value) -> Node | None:
-        """A vector that a loop fills a lane at a time. What the register held before is junk, and must not be followed."""
+        """A vector that a loop fills a lane at a time. What it held before is junk, and must not be followed."""
         if type(value) is not Node or value.op != "choice":
             return None
         schedule = self._writers.schedule

@@ -11,7 +11,7 @@ from btdsec.raising.probing.probe import Probe, agree
 from btdsec.tracer.noise import noise
 
 GAIN = np.float32(2**32)  # a power of two, so that a weight comes back bit for bit
-LADDER = np.float32([0, *(sign * 2 ** (step / 2) for step in range(-12, 33) for sign in (1, -1))])
+LADDER = np.array([0, *(sign * 2 ** (step / 2) for step in range(-12, 33) for sign in (1, -1))], np.float32)
 NEGLIGIBLE = 1e-5  # of the largest response; Winograd's transforms leave less where they should cancel
 Lens = Callable[[np.ndarray], np.ndarray]
 
@@ -24,7 +24,8 @@ class Response:
         self._zeros = [np.zeros(source.buffer.size, np.float32) for source in probe.sources]
         self._rest = probe.run(self._zeros)
         x, other = (noise(self.source.buffer.size, seed) for seed in (0, 1))
-        self._lens, self.is_linear = self._loud, False
+        self._lens: Lens = self._loud
+        self.is_linear = False
         for lens, y in self._lenses(x):
             if np.abs(y).max() > 1e-8 and agree((y + lens(other))[None], lens(x + other)[None]):
                 self._lens, self.is_linear, self.example = lens, True, (x, y)

@@ -83,7 +83,7 @@ def _activations(y: np.ndarray) -> Iterator[tuple[Inverse, Finish]]:
 
 
 def _fit(terms: np.ndarray, target: np.ndarray) -> np.ndarray:
-    """Factors as [channel, term], from terms as [point, channel, term]. Large values are rounded more, and count less."""
+    """Factors as [channel, term], from [point, channel, term]. Large values are rounded more, and count less."""
     known = np.isfinite(target) & np.isfinite(terms).all(-1)
     require(known.any(), "its results fit no known activation")
     target, terms = np.where(known, target, 0), np.where(known[..., None], terms, 0)
