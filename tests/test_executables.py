@@ -147,6 +147,28 @@ def test_what_main_does_to_the_input_is_recovered_too(tmp_path):
         np.testing.assert_allclose(recovered.module(x), (2 * x.relu() - 1).tanh(), atol=1e-5)
 
 
+def test_a_file_name_that_is_tried_as_a_tensor_does_no_harm(tmp_path, caplog):
+    source = """#include <stdio.h>
+    #include <stdlib.h>
+    static float gains[40];
+    __attribute__((noinline)) void scale(const float *x, float *y) {
+        for (int p = 0; p < 40; p++) y[p] = gains[p] * x[p];
+    }
+    int main(void) {
+        char name[32];
+        snprintf(name, sizeof name, "gains-of-the-layer-%d.bin", rand() < 0);
+        if (fread(gains, 4, 40, fopen(name, "rb")) != 40) return 1;
+        float *y = malloc(160);
+        scale(calloc(40, 4), y);
+        printf("%f", y[0]);
+    }"""
+    gains = np.linspace(1, 2, 40, dtype="f4")
+    gains.tofile(weights := tmp_path / "gains-of-the-layer-0.bin")
+    with btdsec.decompile(compile_c(source, tmp_path / "model", "gcc"), weights=weights) as recovered:
+        np.testing.assert_allclose(recovered.module(torch.ones(1, 40))[0], gains, rtol=1e-5)
+    assert "is taken for the network" in caplog.text
+
+
 def test_a_kernel_that_probing_cannot_name_is_reported(tmp_path):
     with pytest.raises(BtdsecError, match=r"at 0x\w+, was not recovered: it is element-wise"):
         btdsec.decompile(filter_program(tmp_path, "sinf(h[p])"), args=FILES, output_dir=tmp_path / "run")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import os
 from collections.abc import Iterable
@@ -18,6 +19,7 @@ from btdsec.tracer.process.files import CONSTANTS, INPUT, OUTPUT
 from btdsec.tracer.program import Buffer, Call, Frame, Launch, Program, View
 from btdsec.tracer.target import Target
 
+log = logging.getLogger(__name__)
 FORMAT = "executable, run whole"
 
 
@@ -64,6 +66,7 @@ def load(elf: Elf, target: Target) -> Program:
         launch = by_files.with_input_size(launch) if with_files else by_arguments.with_ports(launch)
         inference = (by_files if with_files else by_arguments).locate(launch)
         with closing(inference.tracee) as tracee:
+            tracee.files.check()
             tracee.files.warn_of_short_files()
             inference.checkpoints.restore()
             start = tracee.memory.shown(tracee.position.counter)
@@ -76,6 +79,10 @@ def load(elf: Elf, target: Target) -> Program:
     outputs = tuple(View(Buffer(len(words), FLOAT)) for words in inference.outputs)
     call = Call(Frame(elf.image.base + start, (), ()), inputs, outputs)
     companions = _companions(tracee.files.opened)
+    if target.entry is None and not with_files:
+        certain = any(path.name == CONSTANTS for path in companions.values())
+        message = "The function at %#x is taken for the network. What runs before or after it is left out."
+        log.log(logging.INFO if certain else logging.WARNING, message, start)
     return Program(elf.path, FORMAT, elf.image, (call,), inputs, outputs, companions=companions, launch=launch)
 
 

@@ -268,6 +268,8 @@ class Tracee:
         opens = registers.orig_rax in (SYS_OPEN, SYS_OPENAT)
         if not opens and registers.rdi in self._frozen:
             raise StrayedError("It uses a file that was opened earlier, and cannot be replayed.")
+        if self._frozen:  # a trial may have spoilt a file's name
+            return
         with suppress(OSError):  # the call will fail as well
             if opens:
                 name = registers.rdi if registers.orig_rax == SYS_OPEN else registers.rsi
