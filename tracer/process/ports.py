@@ -120,7 +120,7 @@ class Entered:
             trial.run(values)
             for port in (*ports, Port("rax")):
                 head = self._head(start := self._address(port)).tobytes()
-                heads.setdefault((port, start), set()).add(b"" if head[:4] == values[:1].tobytes() else head)
+                heads.setdefault((port, start), set()).add(b"" if head == values[:GLIMPSE].tobytes() else head)
         varying = {start: port for (port, start), seen in reversed(heads.items()) if len(seen) > 1}
         given = {
             port: start for start, port in varying.items() if port in ports and self._is_used(trial, port.register)
