@@ -86,7 +86,8 @@ def _schedule(program: Program, code: list[Instruction]) -> Finding:
     vectors = sum(bool(VECTOR.match(text)) for text in products)
     parallel = "TVMBackendParallelLaunch" in program.image.imports.values()
     evidence = f"{vectors:,} of {len(products):,} sampled multiplications work on vectors"
-    evidence += "; loops are launched in parallel" if parallel else "; no loop is launched in parallel"
+    if not program.launch:  # whose thread pool is its own
+        evidence += "; loops are launched in parallel" if parallel else "; no loop is launched in parallel"
     # TVM's untuned kernels are plain loop nests, although LLVM unrolls and vectorises some of them.
     tiled = parallel if program.format.startswith("TVM") else 2 * vectors > len(products)
     tuned = "tuned or hand-scheduled" if parallel else "vectorised"
