@@ -6,12 +6,12 @@ from functools import partial
 
 import numpy as np
 
-from btdsec.graph.ir import FLOAT, Graph, Tensor, in_order, reshape
+from btdsec.graph.ir import FLOAT, Graph, Tensor, reshape
 from btdsec.raising import arrangements, shapes
 from btdsec.raising.field import Mismatch
 from btdsec.raising.kernel import Explanation, Output
 from btdsec.raising.layout import Layout
-from btdsec.raising.result import Kernel, Placed, Raised
+from btdsec.raising.result import Kernel, Placed, Raised, sources_of
 from btdsec.raising.scope import Region
 from btdsec.tracer.errors import LimitError, UnsupportedError
 from btdsec.tracer.program import Buffer, Program
@@ -78,11 +78,9 @@ class _Function:
         placed = Placed(buffer, found.tensor, found.layout)
         pairs = zip(regions, found.regions, strict=True)
         reread = [(old.placed, new.placed.layout) for old, new in pairs if old.placed.layout != new.placed.layout]
-        sources = {region.placed.tensor: region.placed for region in regions}
-        used = [placed.tensor, *[x for step in in_order([placed.tensor], sources) for x in step.inputs]]
-        inputs = dict.fromkeys(sources[x] for x in used if x in sources)  # a plain copy is its own source
+        inputs = sources_of(placed.tensor, {region.placed.tensor: region.placed for region in regions})
         address = int(self.summary.where(stage.address or self.call.frame.entry), 16)
-        return Kernel(address, tuple(inputs), (placed,), failure=failure), reread
+        return Kernel(address, inputs, (placed,), failure=failure), reread
 
 
 def raise_inlined(program: Program) -> Raised:

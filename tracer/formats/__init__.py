@@ -67,7 +67,7 @@ def _executable(elf: Elf, target: Target) -> Program:
     """A function that can run by itself is summarised, which recovers more operators than probing does."""
     from btdsec.tracer.formats import standalone  # it needs Linux, and SciPy is slow to import
 
-    whole = standalone.claims(elf, target)
+    whole = standalone.claims(target)
     if whole and (target.entry is None or target.args == ()):
         return standalone.load(elf, target)
     try:

@@ -31,9 +31,9 @@ def _weights(target: Target) -> Path | None:
     return target.weights or (beside if beside.is_dir() and not beside.is_symlink() else None)
 
 
-def claims(elf: Elf, target: Target) -> bool:
+def claims(target: Target) -> bool:
     """Nothing is started unless the user has said how, or NNFusion's weights lie beside it."""
-    return elf.kind == "executable" and (target.args is not None or _weights(target) is not None)
+    return target.args is not None or _weights(target) is not None
 
 
 def _libraries(path: Path) -> list[Path]:

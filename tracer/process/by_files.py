@@ -88,13 +88,11 @@ def _locate(launch: Launch, data: np.ndarray, opened: list[int], run: _Run) -> I
         memory, walker = tracee.memory, Walker(tracee)
         steps = _steps(tracee, walker, opened)
         list(islice(steps, run.last_read + 1))
-        writable = [m for m in memory.mappings() if m.writable]
-        pages = [m.start // PAGE + own for m, own in zip(writable, memory.private_pages(writable), strict=True)]
-        sources = _copies(memory, np.concatenate(pages), data.view(np.uint32))
+        sources = _copies(memory, memory.written(), data.view(np.uint32))
         checkpoints, route = Checkpoints(tracee), []
         for stop in islice(steps, run.first_write - run.last_read - 1):
             route.append(stop)
-            results = _copies(memory, checkpoints.written(), run.output)
+            results = _copies(memory, memory.written(), run.output)
             if results and len(results[0]) == len(run.output):
                 break
         else:

@@ -84,12 +84,6 @@ class Checkpoints:
         if self._tracee.system_call(SYS_MMAP, *arguments, mapping.offset) != mapping.start:
             raise RunError("The binary's memory could not be saved. It may have closed a file that it was handed.")
 
-    def written(self) -> np.ndarray:
-        """The numbers of the pages that were written since the mark, or since they were last dropped."""
-        mappings = [mapping for mapping in self._memory.mappings() if mapping.writable]
-        pairs = zip(mappings, self._memory.private_pages(mappings), strict=True)
-        return np.concatenate([mapping.start // PAGE + pages for mapping, pages in pairs])
-
     def restore(self, *, drop: bool = False) -> None:
         """Written pages are refilled, which suits a replay that writes them again, or else dropped."""
         moment = self._moment

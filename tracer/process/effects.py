@@ -48,16 +48,16 @@ class Effects:
         self._inference, self._step, self._current = inference, step, current
         self._tracee, self._memory, checkpoints = inference.tracee, inference.tracee.memory, inference.checkpoints
         self._begin(current, LOUD, carried)
-        self._registers, entered, filled = self._tracee.registers(), self._tracee.vectors(), checkpoints.written()
+        self._registers, entered, filled = self._tracee.registers(), self._tracee.vectors(), self._memory.written()
         given = self._memory.pages(filled)
         inference.follow([step.end])
-        pages, self._dead = np.union1d(filled, checkpoints.written()), self._tracee.dead_stacks()
+        pages, self._dead = np.union1d(filled, self._memory.written()), self._tracee.dead_stacks()
         loud, self.loud_vectors = self._memory.pages(pages), self._tracee.vectors()
         checkpoints.restore(drop=True)
         before = self._memory.pages(pages)
         inference.follow([step.end])
         plain, self._plain_vectors = self._memory.pages(pages), self._tracee.vectors()
-        touched, changed = np.isin(pages, checkpoints.written()), self._alive(pages, before != plain)
+        touched, changed = np.isin(pages, self._memory.written()), self._alive(pages, before != plain)
         before[np.searchsorted(pages, filled)] = given
         loudly, self._scale, self._replayed = self._alive(pages, before != loud), LOUD, False
         if not loudly.any() and step.piece.kind != "call":  # a few words, which a ReLU left as they were

@@ -116,7 +116,7 @@ class Files:
         link = f"/proc/{process}/fd/{descriptor}"
         status, path = os.stat(link), Path(os.readlink(link))
         self.input_reads += os.path.samestat(status, os.fstat(self.input.fileno()))
-        if path.parent.name == CONSTANTS and path not in self._exhausted:
+        if path.parent.name == CONSTANTS:
             position = int(Path(f"/proc/{process}/fdinfo/{descriptor}").read_text().split()[1])
             self._exhausted |= {path.name: None} if position >= status.st_size else {}
 

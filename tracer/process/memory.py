@@ -12,7 +12,7 @@ from btdsec.tracer.process import ptrace
 
 PAGE_WORDS = PAGE // 4
 LONGEST_COPY = 1 << 30  # bytes; Linux moves less than 2 GiB at a time
-PRESENT, SWAPPED, OF_A_FILE = 4, 2, 1  # the top three bits of an entry in /proc/pid/pagemap
+PRESENT, SWAPPED = 4, 2  # the top three bits of an entry in /proc/pid/pagemap; the third marks a page of a file
 
 
 class Mapping(NamedTuple):
@@ -100,6 +100,12 @@ class Memory:
         starts, lengths = runs_of(numbers)
         local = ours.ctypes.data + rows[starts] * PAGE
         ptrace.transfer(self._process, local, numbers[starts] * PAGE, lengths * PAGE, write=write)
+
+    def written(self) -> np.ndarray:
+        """The numbers of the pages that were written: since the checkpoints' mark if there is one, and not dropped."""
+        mappings = [mapping for mapping in self.mappings() if mapping.writable]
+        pairs = zip(mappings, self.private_pages(mappings), strict=True)
+        return np.concatenate([mapping.start // PAGE + pages for mapping, pages in pairs])
 
     def private_pages(self, mappings: list[Mapping]) -> list[np.ndarray]:
         """Per mapping, the indices of the pages that it does not share with a file: those that were written."""

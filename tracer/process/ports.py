@@ -11,7 +11,7 @@ import numpy as np
 from btdsec.tracer.errors import InputError
 from btdsec.tracer.noise import noise
 from btdsec.tracer.process.checkpoints import Checkpoints
-from btdsec.tracer.process.effects import Step
+from btdsec.tracer.process.effects import LOUD, Step
 from btdsec.tracer.process.inference import Inference
 from btdsec.tracer.process.memory import Memory
 from btdsec.tracer.process.ptrace import ARGUMENTS
@@ -24,7 +24,6 @@ from btdsec.tracer.program import Port
 GLIMPSE = 4  # floats, by which an argument is taken for a tensor
 LONGEST_OUTPUT = 1 << 24
 MAX_OPENED, MAX_STEPS = 4, 4000  # calls and loops around the last layer, and steps in each
-LOUD = 1024
 
 
 def _floatlike(words: np.ndarray) -> np.ndarray:

@@ -34,7 +34,7 @@ class Copy:
         ends = np.cumsum([source.buffer.size for source in probe.sources])
         first = probe.samples(1)[0]
         given = np.concatenate(first.inputs)
-        if not np.isin(first.output[:: 1 + probe.size // 16], given[:, None] if len(given) < 2 else given).any():
+        if not np.isin(first.output[:: 1 + probe.size // 16], given).any():
             return None
         numbered = np.arange(FIRST, FIRST + ends[-1], dtype=np.int32).view(np.float32)
         index = probe.run(np.split(numbered, ends[:-1])).view(np.int32).astype(np.int64) - FIRST

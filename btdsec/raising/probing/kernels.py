@@ -14,7 +14,7 @@ from btdsec.raising.probing.copies import Copy
 from btdsec.raising.probing.holdings import Held
 from btdsec.raising.probing.identify import identify
 from btdsec.raising.probing.probe import Identity
-from btdsec.raising.result import Kernel, Placed
+from btdsec.raising.result import Kernel, Placed, sources_of
 from btdsec.tracer.process.effects import Step
 from btdsec.tracer.process.inference import Inference
 from btdsec.tracer.process.words import Words
@@ -32,8 +32,7 @@ class Kernels:
 
     def identify(self, skipped: Sequence[Step], span: Sequence[Step], results: list[Words]) -> Results:
         """The mark must lie at the span's start, after the skipped steps."""
-        clobbers = [words for step in skipped for words in step.clobbers]
-        inputs = holdings.inputs_of(span, [held.without(clobbers) for held in self._held])
+        inputs = holdings.inputs_of(span, self._surviving(skipped))
         found: Results = []
         for words in sorted(results, key=len, reverse=True):
             try:
@@ -44,6 +43,10 @@ class Kernels:
                 unknown = Tensor("Unknown", tuple(held.source.tensor for held in inputs), (1, len(words)))
                 found.append((words, Identity(unknown, Layout.plain((len(words),)))))
         return found
+
+    def _surviving(self, steps: Sequence[Step]) -> list[Held]:
+        clobbers = [words for step in steps for words in step.clobbers]
+        return [held.without(clobbers) for held in self._held]
 
     def _one(self, span: Sequence[Step], inputs: list[Held], result: Words) -> Identity | Copy:
         """A copy that has not been raised is seen through, which turns im2col and a product into a convolution."""
@@ -67,7 +70,7 @@ class Kernels:
 
     def record(self, steps: Sequence[Step], named: Step, results: Results, later: Sequence[Step]) -> None:
         """The steps have run. `named` gives their kernel its address."""
-        kept = (held.without([words for step in steps for words in step.clobbers]) for held in self._held)
+        kept = self._surviving(steps)
         self._held = [held for held in kept if holdings.is_needed(held.words, later, self._inference.outputs)]
         for words, found in results:
             if isinstance(found, Copy) and _can_wait(found):
@@ -79,8 +82,7 @@ class Kernels:
 
     def _add(self, held: Held, named: Step) -> None:
         tensor = held.source.tensor
-        used = [tensor, *[x for own in in_order([tensor], self._placed) for x in own.inputs]]
-        inputs = tuple(dict.fromkeys(self._placed[x] for x in used if x in self._placed))
+        inputs = sources_of(tensor, self._placed)
         failure = "one of its results is no known operator" if tensor.op == "Unknown" else None
         self._found.append((Kernel(self._address(named), inputs, (held.source,), "probes", failure), held))
         self._placed[tensor] = held.source

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -85,12 +84,12 @@ def _cores(probe: Probe, position: int) -> Iterator[_Core]:
     require(response.is_linear or reached <= WIDEST_POOL, "it is neither linear nor a pool")
     is_map = len(layout.shape) == 3 and layout.size > layout.shape[0]
     dense = response.is_linear and reached > DENSE * probe.size
-    sliding = chain(geometry.under_its_shape(response, reaches), geometry.under_any_shape(response, reaches))
+    searches = [geometry.under_its_shape, geometry.under_any_shape]
     if dense:
-        tiny = is_map and layout.size <= TINY_MAP * layout.shape[0]
-        sliding = chain(geometry.under_its_shape(response, reaches) if tiny else ())
-    for found in sliding:
-        yield from _sliding(response, found)
+        searches = [geometry.under_its_shape] if is_map and layout.size <= TINY_MAP * layout.shape[0] else []
+    for search in searches:
+        for found in search(response, reaches):
+            yield from _sliding(response, found)
     if dense or (response.is_linear and not is_map and probe.size <= 4 * layout.size):
         yield from _dense(response)
 
