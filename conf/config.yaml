@@ -19,6 +19,8 @@ target:
   graph: null
   weights: null
   args: null
+  setup: null
+  call: null
 
 # The folder of an earlier run, for replay and export.
 run: null

@@ -40,7 +40,7 @@ keys, written key=value (--cfg shows them all):
   attack.eps    the budget, in pixel units from 0 to 1, such as 8/255
   experiment    deepinversion_resnet18, pgd_resnet18, transfer_resnet18, distill_digits
   data.*        path, labels, class_names, limit, mean, std, scale, layout, bgr, fit, resize
-  target.*      entry, input_shape, graph, weights, args: only where the file does not tell
+  target.*      entry, input_shape, graph, weights, args, setup, call: only where the file does not tell
   output_dir, overwrite, seed, device
 
 attack and recompile also take the folder of an earlier decompile as FILE.

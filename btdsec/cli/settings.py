@@ -32,6 +32,8 @@ class TargetSettings:
     graph: str | None
     weights: str | None
     args: list | None
+    setup: str | int | list | None = None
+    call: list | None = None
 
     def __post_init__(self) -> None:
         shape = self.input_shape
@@ -47,6 +49,8 @@ class TargetSettings:
             "graph": self.graph and Path(self.graph),
             "weights": self.weights and Path(self.weights),
             "args": None if self.args is None else tuple(map(str, self.args)),
+            "setup": self.setup,
+            "call": self.call,
         }
         return {key: value for key, value in hints.items() if value is not None}
 
