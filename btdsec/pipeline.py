@@ -38,10 +38,12 @@ def decompile(
     args: Sequence[str] | None = None,
     output_dir: Location | None = None,
     overwrite: bool = False,
+    failure_dir: Location | None = None,
 ) -> Recovered:
     """Recover the network in a binary, and verify it against that binary.
 
     If a kernel is not recovered or the two disagree, this raises, and `output_dir` gets the report alone.
+    `failure_dir` gets that report instead, for a caller that writes the model itself.
     """
     target = make_target(path, entry=entry, input_shape=input_shape, graph=graph, weights=weights, args=args)
     if output_dir is not None:
@@ -50,7 +52,7 @@ def decompile(
     try:
         network, verification, report = _recover(binary)
         if not verification.passed:
-            _fail(verification, report, output_dir, overwrite)
+            _fail(verification, report, failure_dir or output_dir, overwrite)
         recovered = Recovered(network, binary, report)
         if output_dir is not None:
             recovered.save(output_dir, overwrite)
