@@ -43,6 +43,18 @@ def agree(*outputs):
     assert_lowerings_agree(graph, x, evaluate(graph, [x]))
 
 
+@pytest.mark.parametrize("padding", [0, 1])
+def test_an_average_that_rounds_up_is_written_so_that_runtimes_agree(padding):
+    """onnxruntime 1.20 gets ceil_mode wrong together with count_include_pad."""
+    y = pool("AveragePool", source(2, 8, 9), (3, 3), stride=2, pads=(padding,) * 4, ceil_mode=1, count_include_pad=1)
+    graph = graph_of(y)
+    (node,) = (node for node in export(graph).model().graph.node if node.op_type == "AveragePool")
+    assert "count_include_pad" not in [attribute.name for attribute in node.attribute]
+    x = batch_for(graph)
+    expected = torch.nn.functional.avg_pool2d(torch.from_numpy(x), 3, 2, padding, ceil_mode=True)
+    assert_lowerings_agree(graph, x, [expected.numpy()])
+
+
 @seeded
 @given(randoms)
 def test_windows_with_any_geometry(random):

@@ -13,6 +13,7 @@ from btdsec.graph.ir import Graph, Shape, Tensor, in_order
 from btdsec.graph.names import name_tensors, numbered
 from btdsec.graph.onnx_file import Export, element_type
 from btdsec.graph.ops import REDUCTIONS, is_constant
+from btdsec.graph.windows import Window
 
 OPSET, IR_VERSION = 20, 9
 _INLINE_ELEMENTS = 1024
@@ -200,7 +201,26 @@ def _max_pool(w: _Writer, t: Tensor) -> None:
     w.node(t, t.op, [w.ref(t.inputs[0])], **_attributes(t, "count_include_pad"))
 
 
+def _average_pool(w: _Writer, t: Tensor) -> None:
+    """With count_include_pad, runtimes differ on a window that ceil_mode lets reach past the padding.
+
+    onnxruntime 1.20 divides it by the whole kernel, and folds a separate Pad back into the same mistake. All agree
+    on a mean that leaves the padding out, so that is written, with a factor for each window.
+    """
+    window = Window.of(t)
+    if not (t.attrs.get("count_include_pad") and (window.overhang > window.after).any()):
+        return _plain(w, t)
+    x, attrs = w.ref(t.inputs[0]), _attributes(t, "count_include_pad")
+    factors = window.counts(include_pad=False) / window.counts(include_pad=True)
+    if (factors == 1).all():
+        w.node(t, t.op, [x], **attrs)
+    else:
+        mean = w.step(t, "unpadded", t.shape, t.op, [x], **attrs)
+        w.node(t, "Mul", [mean, w.argument(t, "edges", factors[None, None], t.dtype)])
+
+
 _SPECIAL: dict[str, Callable[[_Writer, Tensor], None]] = {
+    "AveragePool": _average_pool,
     "Cast": _cast,
     "ChannelShuffle": _shuffle,
     "Clip": _clip,
