@@ -7,6 +7,7 @@ import platform
 import random
 import shutil
 import sys
+import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -109,7 +110,10 @@ def compile_library(
     elif level in ("tuned", "channels_last"):
         _draw_schedules(module, target, random.Random(seed))
     with tvm.transform.PassContext(config={"tirx.disable_assert": True}):
-        relax.build(_numbered(module), target=target).export_library(str(path), cc=linker, options=["-s"])
+        built = relax.build(_numbered(module), target=target)
+        # The object files hold the weights, so they lie where a killed run is cleaned up, and not in /tmp.
+        with tempfile.TemporaryDirectory(dir=Path(path).parent) as objects:
+            built.export_library(str(path), cc=linker, options=["-s"], workspace_dir=objects)
     return path
 
 

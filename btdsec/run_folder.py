@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import fcntl
 import json
 import os
 import shutil
+import subprocess
+import sys
 import uuid
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from btdsec import janitor
 from btdsec.tracer.errors import InputError
 
 SCHEMA_VERSION = 1
@@ -43,21 +48,23 @@ def staged(folder: Location, overwrite: bool = False) -> Iterator[Path]:
     """Yields a hidden folder to write into. Its files move to `folder` if the block succeeds, and vanish if not."""
     folder = Path(folder).expanduser().absolute()
     check_free(folder, overwrite)
-    scratch = _nearest_existing(folder) / f".btdsec-{uuid.uuid4().hex[:12]}"
-    stage = scratch / "new"
     try:
-        stage.mkdir(parents=True)
-        yield stage
-        (stage / _MANIFEST).write_bytes(b"\0".join(sorted(os.listdir(os.fsencode(stage)))))
-        if folder.exists():
-            _move_in(stage, folder, scratch / "old", overwrite)
-        else:
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            stage.rename(folder)
+        with _scratch(_nearest_existing(folder)) as scratch:
+            stage = scratch / janitor.NEW
+            stage.mkdir()
+            yield stage
+            (stage / _MANIFEST).write_bytes(b"\0".join(sorted(os.listdir(os.fsencode(stage)))))
+            if folder == scratch.parent:
+                _move_in(scratch, overwrite)
+            elif folder.exists():  # it has been made meanwhile
+                with _scratch(folder) as inner:
+                    stage.rename(inner / janitor.NEW)
+                    _move_in(inner, overwrite)
+            else:
+                folder.parent.mkdir(parents=True, exist_ok=True)
+                stage.rename(folder)
     except OSError as cause:
         raise _unwritable(folder, cause) from cause
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def read_report(folder: Location) -> dict[str, Any]:
@@ -98,25 +105,65 @@ def _refuse_taken(folder: Path, names: tuple[str, ...] | list[str]) -> None:
             raise InputError(f"{folder} already holds {name}. Choose another output_dir, or set overwrite=true.")
 
 
-def _move_in(stage: Path, folder: Path, aside: Path, overwrite: bool) -> None:
-    """Move a run into a folder that exists. The report leaves first and arrives last, as it marks a whole run."""
+@contextmanager
+def _scratch(parent: Path) -> Iterator[Path]:
+    """A private folder in `parent` that is cleared even if this process is killed."""
+    # A shared file system may not share locks, so each host clears only its own leftovers.
+    prefix = f".btdsec-{zlib.crc32(os.fsencode(os.uname().nodename)):08x}-"
+    for leftover in parent.glob(f"{prefix}*"):  # of a power cut, or of a kill that took the janitor too
+        with suppress(OSError), _opened(leftover) as handle:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # An empty one may not be locked yet, and one with a journal holds files of an earlier run.
+            if (names := os.listdir(handle)) and janitor.JOURNAL not in names:
+                shutil.rmtree(leftover)
+    scratch = parent / f"{prefix}{uuid.uuid4().hex[:12]}"
+    scratch.mkdir(0o700)
+    try:
+        with _opened(scratch) as handle:
+            with suppress(OSError):  # where folders cannot be locked, no leftover is cleared either
+                fcntl.flock(handle, fcntl.LOCK_EX)
+            command = [sys.executable, "-I", "-S", "-B", janitor.__file__, str(scratch)]
+            watcher = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL,
+                pass_fds=[handle], start_new_session=True,
+            )  # fmt: skip
+            with watcher:
+                try:
+                    yield scratch
+                finally:
+                    try:
+                        janitor.clear(str(scratch))
+                    finally:
+                        watcher.kill()  # a forked worker may hold its input open
+    finally:
+        with suppress(OSError):
+            scratch.rmdir()
+
+
+@contextmanager
+def _opened(folder: Path) -> Iterator[int]:
+    handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        yield handle
+    finally:
+        os.close(handle)
+
+
+def _move_in(scratch: Path, overwrite: bool) -> None:
+    """Move a run out of its scratch folder. The report leaves first and arrives last, as it marks a whole run."""
+    folder, stage, aside = scratch.parent, scratch / janitor.NEW, scratch / janitor.OLD
     new = sorted(os.listdir(stage), key=lambda name: name == REPORT)
     if not overwrite:
         _refuse_taken(folder, [name for name in new if name != _MANIFEST])
     replaced = {*new, *_earlier_files(folder)} if overwrite else {_MANIFEST}
     old = sorted(replaced.intersection(os.listdir(folder)), key=lambda name: name != REPORT)
-    moves = [(folder / name, aside / name) for name in old] + [(stage / name, folder / name) for name in new]
     aside.mkdir()
-    done = []
-    try:
-        for source, destination in moves:
-            done.append((source, destination))
-            source.rename(destination)
-    except BaseException:
-        for source, destination in reversed(done):
-            if not os.path.lexists(source):
-                destination.rename(source)
-        raise
+    (scratch / janitor.JOURNAL).write_bytes(b"\0".join(map(os.fsencode, new)))
+    for name in old:
+        (folder / name).rename(aside / name)
+    for name in new:
+        (stage / name).rename(folder / name)
+    (scratch / janitor.JOURNAL).unlink()
 
 
 def _earlier_files(folder: Path) -> list[str]:

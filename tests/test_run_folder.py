@@ -3,8 +3,12 @@
 import errno
 import json
 import os
+import subprocess
+import sys
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from btdsec.run_folder import check_free, read_report, staged
@@ -72,6 +76,56 @@ def test_an_interrupt_while_replacing_restores_the_earlier_run(tmp_path, monkeyp
     with pytest.raises(KeyboardInterrupt):
         write_run(tmp_path, "second", "model.onnx", overwrite=True)
     assert contents(tmp_path) == {"report.json": "first", "model.onnx": "first"}
+
+
+KILLED = """
+import os, pathlib, sys
+from btdsec.run_folder import staged
+steps = iter(range(int(sys.argv[2]), -1, -1))
+def step():
+    if not next(steps):
+        print(flush=True)
+        sys.stdin.read()
+pathlib.Path.rename = lambda source, destination: (step(), os.rename(source, destination))
+with staged(sys.argv[1], overwrite=True) as stage:
+    for name in ("report.json", "model.onnx"):
+        (stage / name).write_text("second")
+    step()
+"""
+
+
+def paused_while_writing(folder, step):
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", KILLED, folder, str(step)]
+    run = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+    assert run.stdout.readline()
+    return run
+
+
+@pytest.mark.parametrize("step", range(7))
+def test_sigkill_leaves_no_weights_and_restores_the_earlier_run(tmp_path, step):
+    write_run(tmp_path, "first", "model.onnx")
+    with paused_while_writing(tmp_path, step) as run:
+        assert "second" in contents(tmp_path).values()
+        run.kill()
+    deadline = time.monotonic() + 20
+    while list(tmp_path.glob(".btdsec-*-*")):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    assert contents(tmp_path) == {"report.json": "first", "model.onnx": "first"}
+
+
+def test_the_next_run_clears_what_a_power_cut_left_but_not_a_live_run(tmp_path):
+    with paused_while_writing(tmp_path / "cut", 0) as run:
+        write_run(tmp_path / "a", "run")
+        assert "second" in contents(tmp_path).values()
+        (janitor,) = psutil.Process(run.pid).children()
+        janitor.kill()
+        run.kill()
+    while janitor.is_running() and janitor.status() != psutil.STATUS_ZOMBIE:
+        time.sleep(0.02)
+    write_run(tmp_path / "b", "run")
+    assert sorted(os.listdir(tmp_path)) == ["a", "b"]
 
 
 def test_a_manifest_cannot_reach_outside_its_folder(tmp_path):
