@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -15,6 +16,13 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = ["Binary", "BtdsecError", "Recovered", "decompile", "inspect", "load", "open_binary", "recompile"]
+
+# A client's model is confidential. These libraries read their switch when they are imported, and workers inherit it.
+os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1", RAY_USAGE_STATS_ENABLED="0")
+
+# In a zip download, the links to the three top-level subpackages are text files. The folders lie one level up.
+if os.path.isfile(os.path.join(__path__[0], "tracer")):
+    __path__.append(os.path.dirname(__path__[0]))
 
 # Each is imported on first use, so that a command pays only for the libraries that it needs.
 _HOMES = {
@@ -32,7 +40,13 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'btdsec' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"btdsec.{_HOMES[name]}"), name)
+    try:
+        return getattr(importlib.import_module(f"btdsec.{_HOMES[name]}"), name)
+    except ModuleNotFoundError:
+        from btdsec.tracer.linux import require_linux
+
+        require_linux()  # Windows lacks parts of the standard library
+        raise
 
 
 def __dir__() -> list[str]:

@@ -6,24 +6,33 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from experiments import soak
 
 ROOT = Path(__file__).parent.parent
 PACKAGES = ("attacks", "btdsec", "conf", "tracer")
 
 
-def test_a_wheel_works_outside_the_checkout(lenet, tmp_path):
+@pytest.mark.parametrize("zipped", [False, True])
+def test_a_wheel_works_outside_the_checkout(zipped, lenet, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     for package in PACKAGES:
         shutil.copytree(ROOT / package, source / package, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "LICENSE", "README.md"):
+    for name in ("pyproject.toml", "setup.py", "LICENSE", "README.md"):
         shutil.copy(ROOT / name, source)
+    links = [source / "btdsec" / name for name in ("attacks", "conf", "tracer")]
     expected = {
         Path("btdsec", *file.relative_to(source).parts[package == "btdsec" :])
         for package in PACKAGES
         for file in (source / package).rglob("*")
-        if file.is_file()
+        if file.is_file() and file not in links
     }
+    if zipped:  # a zip download holds each link's text in its place
+        for link in links:
+            link.unlink()
+            link.write_text(f"../{link.name}")
+        subprocess.run([sys.executable, "-B", "-m", "btdsec", "inspect", lenet[1]], cwd=source, check=True)
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation", "--no-compile"]
     subprocess.run([*pip, "--target", site, source], check=True)
     shutil.rmtree(source)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from btdsec.cli.arguments import Command, parse
 from btdsec.cli.console import complain, show_log
 from btdsec.tracer.errors import BtdsecError
+from btdsec.tracer.linux import require_linux
 
 INTERRUPTED = 130
 
@@ -34,6 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(command: Command) -> None:
+    require_linux()
     from btdsec.cli import settings, sweep, tasks
 
     if command.show_config:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import itertools
 import os
 import sys
@@ -15,7 +16,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig
 
-from btdsec.cli import tasks
+from btdsec.cli import launchers, tasks
 from btdsec.cli.arguments import quoted
 from btdsec.cli.console import say, show_log
 from btdsec.cli.settings import CONFIG_MODULE, Settings, checked, compose, plain_errors
@@ -25,11 +26,6 @@ from btdsec.tracer.errors import InputError, LimitError
 MAX_JOBS = 10_000
 STARTED = "multirun.yaml"  # Hydra writes it before the first job
 SHARED = "decompiled"
-# Left alone, both start one job on every core, and each job holds a network and runs threads of its own.
-LAUNCHER_DEFAULTS = {
-    "joblib": {"hydra.launcher.n_jobs": "2"},
-    "ray": {"hydra.launcher.ray.remote.num_cpus": "1", "hydra.launcher.ray.init.include_dashboard": "false"},
-}
 
 
 def run(overrides: Sequence[str]) -> None:
@@ -37,10 +33,16 @@ def run(overrides: Sequence[str]) -> None:
     settings = [compose(job) for job in jobs]
     folder = settings[0].folder()
     _check(settings, folder)
-    words = [*_launcher_defaults(overrides), *overrides, f"hydra.sweep.dir={quoted(str(folder))}"]
+    words = [*launchers.defaults(overrides), *overrides, f"hydra.sweep.dir={quoted(str(folder))}"]
     launch = hydra.main(f"pkg://{CONFIG_MODULE}", "config", version_base="1.3")(_job)
-    # hydra.main reads sys.argv, and without the variable it prints a job's traceback and exits.
-    with patch.object(sys, "argv", ["btdsec", "--multirun", *words]), patch.dict(os.environ, HYDRA_FULL_ERROR="1"):
+    with (
+        # hydra.main reads sys.argv, and without the variable it prints a job's traceback and exits.
+        patch.object(sys, "argv", ["btdsec", "--multirun", *words]),
+        patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
+        # From Python 3.14, argparse rejects one of Hydra's help texts, which is no str. Nobody sees those here.
+        patch.object(argparse.ArgumentParser, "_check_help", create=True),
+        launchers.contained(jobs[0]),
+    ):
         try:
             with plain_errors():
                 launch()
@@ -87,12 +89,6 @@ def _check(jobs: list[Settings], folder: Path) -> None:
     check_free(folder, jobs[0].overwrite)
     if (folder / STARTED).exists() and not jobs[0].overwrite:
         raise InputError(f"{folder} already holds a sweep. Choose another output_dir, or set overwrite=true.")
-
-
-def _launcher_defaults(overrides: Sequence[str]) -> list[str]:
-    given = {key.lstrip("+"): value for key, _, value in (word.partition("=") for word in overrides)}
-    defaults = LAUNCHER_DEFAULTS.get(given.get("hydra/launcher", ""), {})
-    return [f"++{key}={value}" for key, value in defaults.items() if key not in given]
 
 
 def _sum_up(folder: Path, jobs: list[tuple[str, ...]]) -> None:

@@ -14,6 +14,9 @@ from btdsec.graph.onnx_file import element_type
 from btdsec.graph.ops import contiguous
 from btdsec.graph.to_onnx import export
 
+# For a program that imported onnxruntime before btdsec could set ORT_DISABLE_TELEMETRY.
+onnxruntime.disable_telemetry_events()
+
 
 class Session:
     """The graph's ONNX form, ready to run. Its inputs may be any tensors: what lies before them is left out."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import fcntl
 import logging
 import os
 import re
@@ -13,7 +12,7 @@ import struct
 from pathlib import Path
 from typing import IO, Any
 
-from btdsec.tracer import limits
+from btdsec.tracer import limits, linux
 from btdsec.tracer.errors import InputError
 from btdsec.tracer.formats.companions import files_below
 from btdsec.tracer.formats.reader import printable
@@ -33,7 +32,7 @@ ALLOCATOR = "glibc.malloc.mmap_max=0:glibc.malloc.arena_max=1:glibc.malloc.trim_
 
 
 def _in_memory(name: str, contents: bytes = b"") -> IO[bytes]:
-    file = open(os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "r+b", buffering=0)  # noqa: SIM115
+    file = open(linux.memory_file(name), "r+b", buffering=0)  # noqa: SIM115
     file.write(contents)
     return file
 
@@ -54,7 +53,7 @@ class Files:
         self.memory = limits.IMAGE_SIZE.check(sum(sizes)) + limits.HEAP_SIZE.maximum + OWN_MEMORY
         self.shadow.truncate(self.memory + -self.memory % limits.MIB)
         # It would crash btdsec by cutting short a file that both have mapped.
-        fcntl.fcntl(self.shadow, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        linux.seal_size(self.shadow.fileno())
         self.opened: dict[Path, None] = {}
         self._exhausted: dict[str, None] = {}
 

@@ -19,7 +19,7 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
-from btdsec.tracer import limits
+from btdsec.tracer import limits, linux
 from btdsec.tracer.errors import RunError
 from btdsec.tracer.process import ptrace
 from btdsec.tracer.process.files import STACK_SIZE, Files
@@ -73,7 +73,7 @@ def _serve(jobs: SimpleQueue[Job | None]) -> None:
 def _end(jobs: SimpleQueue[Job | None], handles: list[int], files: Files, owner: int) -> None:
     for handle in handles if os.getpid() == owner else ():  # a forked worker must leave its parent's child alone
         with suppress(ProcessLookupError):
-            signal.pidfd_send_signal(handle, signal.SIGKILL)
+            linux.kill(handle)
         os.close(handle)
     jobs.put(None)
     files.close()
@@ -127,7 +127,7 @@ class Tracee:
             require_host()
             child = spawn(tuple(file.fileno() for file in self.files.all))
             self.pid, child.returncode = child.pid, 0  # it is reaped here, and not by `subprocess`
-            self._handles.append(os.pidfd_open(self.pid))
+            self._handles.append(linux.process_handle(self.pid))
             assert child.stdin and child.stdout
             with child.stdin, child.stdout:
                 child.stdin.write(json.dumps(self.files.plan()).encode() + b"\n")

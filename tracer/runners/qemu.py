@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import struct
 from collections.abc import Sequence
 from pathlib import Path
 
 from btdsec.tracer import limits
 from btdsec.tracer.errors import RunError
+from btdsec.tracer.linux import memory_file
 from btdsec.tracer.memory import PAGE, pointer_size
 from btdsec.tracer.runners.emulator import Workspace
 from btdsec.tracer.runners.guest import GUESTS, assemble
@@ -51,7 +51,7 @@ class Qemu:
         trap = workspace.boot + CODE_OFFSET + len(assemble(self.guest.boot))
         for address in (*space.stubs, space.exit):
             space.write(address, assemble(self.guest.stub) + trap.to_bytes(self.width, "little"))
-        with open(os.memfd_create("boot"), "wb", buffering=0) as boot:
+        with open(memory_file("boot"), "wb", buffering=0) as boot:
             boot.write(boot_program(space, workspace.boot))
             plan = {
                 "mode": "qemu",

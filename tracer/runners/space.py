@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import mmap
 import os
-import sys
-import tempfile
 from bisect import bisect_right
 from collections.abc import Iterable
 from contextlib import suppress
@@ -14,6 +12,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from btdsec.tracer.linux import memory_file
 from btdsec.tracer.memory import PAGE, STUB_SIZE, AddressSpace, align, merge, segment_at
 from btdsec.tracer.program import Image, Segment
 from btdsec.tracer.runners.machine import AccessError
@@ -69,7 +68,7 @@ class Space:
         self.regions = _regions([*map(span_of, image.segments), *((span, READ | EXECUTE) for span in code), *spans])
         self.starts = [region.address for region in self.regions]
         size = align(sum(region.size for region in self.regions), mmap.PAGESIZE)
-        self.file = open(os.memfd_create("btdsec"), "r+b") if sys.platform == "linux" else tempfile.TemporaryFile()  # noqa: SIM115
+        self.file = open(memory_file("btdsec"), "r+b")  # noqa: SIM115
         self.file.truncate(size)
         self.bytes = np.frombuffer(mmap.mmap(self.file.fileno(), size), np.uint8)
         for segment in image.segments:
