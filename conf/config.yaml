@@ -46,6 +46,12 @@ data:
 judge: null
 surrogate: null
 
+# For assess.
+fail_on: null
+assess:
+  seconds: 120
+  budgets: null
+
 recompile:
   cpu: x86-64
 

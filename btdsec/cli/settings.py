@@ -75,6 +75,8 @@ class Settings:
     surrogate: str | None
     recompile: RecompileSettings
     attack: dict = field(default_factory=dict)
+    fail_on: str | None = None
+    assess: dict = field(default_factory=dict)
     overrides: list = field(default_factory=list)  # what the settings were composed from, for the report
 
     def __post_init__(self) -> None:
