@@ -20,7 +20,7 @@ TASKS = {
     "recompile": ("target.path",),
     "export": ("run",),
 }
-GROUPS = ("attack", "demo", "experiment")
+GROUPS = ("attack", "demo", "experiment", "network")
 PATHS = ("output_dir", "run", "target.path", "target.graph", "target.weights", "data.path", "data.labels")
 OVERRIDE = re.compile(r"(?P<prefix>\+{0,2})(?P<key>[A-Za-z_][\w.@/-]*)=(?P<value>.*)", re.DOTALL | re.ASCII)
 
