@@ -31,11 +31,16 @@ def make_target(
     graph: Location | None = None,
     weights: Location | None = None,
     args: Sequence[str] | None = None,
+    setup: str | int | Sequence[str | int] | None = None,
+    call: Sequence[str | int | float] | None = None,
 ) -> Target:
     if input_shape is not None and not (len(input_shape) and all(_is_length(length) for length in input_shape)):
         raise InputError(f"target.input_shape is {input_shape!r}. Give positive whole numbers, as in [1,3,224,224].")
     if isinstance(args, str):
         raise InputError(f"target.args is the text {args!r}. Give a list, as in [@input,@output].")
+    if isinstance(call, str):
+        raise InputError(f"target.call is the text {call!r}. Give a list, as in [@input,64,@output].")
+    setup = [setup] if isinstance(setup, str | int) else setup
     return Target(
         _absolute(path),
         entry,
@@ -43,6 +48,8 @@ def make_target(
         None if graph is None else _absolute(graph),
         None if weights is None else _absolute(weights),
         None if args is None else tuple(map(str, args)),
+        None if setup is None else tuple(name if isinstance(name, int) else str(name) for name in setup),
+        None if call is None else tuple(word if isinstance(word, int | float) else str(word) for word in call),
     )
 
 

@@ -36,6 +36,8 @@ def decompile(
     graph: Location | None = None,
     weights: Location | None = None,
     args: Sequence[str] | None = None,
+    setup: str | int | Sequence[str | int] | None = None,
+    call: Sequence[str | int | float] | None = None,
     output_dir: Location | None = None,
     overwrite: bool = False,
     failure_dir: Location | None = None,
@@ -45,7 +47,9 @@ def decompile(
     If a kernel is not recovered or the two disagree, this raises, and `output_dir` gets the report alone.
     `failure_dir` gets that report instead, for a caller that writes the model itself.
     """
-    target = make_target(path, entry=entry, input_shape=input_shape, graph=graph, weights=weights, args=args)
+    target = make_target(
+        path, entry=entry, input_shape=input_shape, graph=graph, weights=weights, args=args, setup=setup, call=call
+    )
     if output_dir is not None:
         check_free(output_dir, overwrite)
     binary = Binary(target)

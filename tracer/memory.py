@@ -24,6 +24,10 @@ def pointer_size(isa: Isa) -> int:
     return 4 if isa == "arm" else 8
 
 
+def zeros(address: int, size: int) -> Segment:
+    return Segment(address, np.zeros(size, np.uint8), writable=True)
+
+
 def segment_at(segments: Iterable[Segment], address: int) -> Segment | None:
     return next((segment for segment in segments if segment.address <= address < segment.end), None)
 
@@ -51,6 +55,34 @@ def without(image: Image, hole: range) -> Image:
     return replace(image, segments=tuple(segment for segment in segments if len(segment.data)))
 
 
+def words_at(image: Image, addresses: np.ndarray) -> np.ndarray:
+    """The 32-bit words at these addresses, and zero where the image has none."""
+    words = np.zeros(len(addresses), np.uint32)
+    for segment in image.segments:
+        inside = (addresses >= segment.address) & (addresses <= segment.end - 4)
+        words[inside] = segment.data[addresses[inside, None] - segment.address + np.arange(4)].view("<u4")[:, 0]
+    return words
+
+
+def changed_words(before: Image, after: Image) -> np.ndarray:
+    """The ascending addresses of the aligned words that differ. What `before` lacks counts as zeros."""
+    found, earlier = [np.zeros(0, np.int64)], {segment.address: segment for segment in before.segments}
+    for segment in sorted(after.segments, key=lambda segment: segment.address):
+        if (old := earlier.get(segment.address)) is None or old.data is not segment.data:
+            differs, held = segment.data != 0, segment.data[:0] if old is None else old.data[: len(segment.data)]
+            differs[: len(held)] = held != segment.data[: len(held)]
+            lead = segment.address % 4
+            words = np.pad(differs, (lead, -(lead + len(differs)) % 4)).view(np.uint32)
+            found.append(segment.address - lead + 4 * np.flatnonzero(words))
+    return np.concatenate(found)
+
+
+def spans_of(addresses: np.ndarray) -> tuple[range, ...]:
+    """The fewest spans that hold the words at these ascending addresses."""
+    breaks = np.flatnonzero(np.diff(addresses, prepend=-8, append=-8) != 4)
+    return tuple(map(range, addresses[breaks[:-1]].tolist(), (addresses[breaks[1:] - 1] + 4).tolist()))
+
+
 def merge(spans: Iterable[range], unit: int = PAGE) -> list[range]:
     """The fewest aligned spans that cover the given ones."""
     merged: list[range] = []
@@ -68,6 +100,7 @@ class AddressSpace:
     def __init__(self, image: Image, taken: Iterable[range] = ()) -> None:
         self.taken = [range(segment.address, segment.end) for segment in image.segments]
         self.taken += [range(address, address + STUB_SIZE) for address in image.imports]
+        self.taken += [span for unknown in image.unknown for span in unknown.spans]
         self.taken = merge([*self.taken, RESERVED, PERIPHERALS, *taken], GAP)
         # A native child's own program and heap may lie anywhere in the first gigabytes.
         self.window = range(0x1000_0000, RESERVED.start) if image.isa == "arm" else range(1 << 36, 1 << 39)

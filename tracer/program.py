@@ -9,6 +9,8 @@ from typing import Literal
 
 import numpy as np
 
+from btdsec.tracer.errors import BtdsecError
+
 Isa = Literal["x86-64", "aarch64", "arm"]
 
 # No segment or buffer lies here. The summariser keeps its stack and its heap in this range.
@@ -28,6 +30,14 @@ class Segment:
 
 
 @dataclass(frozen=True, eq=False)
+class Unknown:
+    """Memory whose contents btdsec cannot know. If it can reach an output, `refusal` is raised."""
+
+    spans: tuple[range, ...]
+    refusal: BtdsecError
+
+
+@dataclass(frozen=True, eq=False)
 class Image:
     """A binary as it lies in memory. On 32-bit ARM, an odd code address means Thumb."""
 
@@ -36,6 +46,8 @@ class Image:
     imports: dict[int, str]  # a call that lands on one of these addresses is a call to that library function
     base: int = 0  # subtract it to get the address that a disassembler shows for the file
     soft_float: bool = False  # 32-bit ARM only: floats are passed to functions in core registers
+    unknown: tuple[Unknown, ...] = ()
+    carried: tuple[range, ...] = ()  # ascending; they hold whatever an earlier call's input left there
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +80,11 @@ class Frame:
     addresses: tuple[int, ...]  # where each of the call's inputs, then each of its outputs, lies
     memory: tuple[Segment, ...] = ()  # the structures that the arguments point to, without tensor contents
     movable: bool = False  # the code finds each tensor only through a pointer to its start in `arguments` or `memory`
+    floats: tuple[np.floating, ...] = ()  # the arguments that travel in floating-point registers
+    result: int = 0  # if the returned float is an output, the address at which it is put
+    # Where the convention was guessed: the positions in `arguments` that only fill a gap. Those registers, and all
+    # that follow the given ones, hold nothing that the function may use.
+    unspecified: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,6 +116,17 @@ class Launch:
     ports: tuple[Port, ...] = ()  # of the entry: its input, then its outputs
 
 
+@dataclass(frozen=True)
+class Linkage:
+    """What the system's own loader needs to open a library. Addresses are those of the image."""
+
+    path: Path
+    siblings: tuple[Path, ...]  # the libraries beside it that it needs
+    names: dict[int, str]  # of its exported functions
+    provided: tuple[int, ...]  # the pointers that a runtime, and not the loader, fills in
+    setup: tuple[int, ...] = ()
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     path: Path
@@ -110,3 +138,5 @@ class Program:
     inlined: bool = False  # one call holds many layers, so their borders must be found in its code
     companions: dict[str, Path] = field(default_factory=dict)
     launch: Launch | None = None  # the call can only be made inside this running executable
+    linkage: Linkage | None = None
+    caveats: tuple[str, ...] = ()  # sentences about what the binary does beyond this program

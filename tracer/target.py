@@ -16,3 +16,5 @@ class Target:
     graph: Path | None = None
     weights: Path | None = None
     args: tuple[str, ...] | None = None
+    setup: tuple[str | int, ...] | None = None  # functions to call once; none at all if it is empty
+    call: tuple[str | int | float, ...] | None = None  # the entry's arguments

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
-from btdsec.tracer.errors import InputError, RunError, UnsupportedError
-from btdsec.tracer.formats.elf import MAGIC, Elf, load_elf
+from btdsec.tracer.errors import InputError, RunError, StateError, UnsupportedError
+from btdsec.tracer.formats.elf import Elf, load_elf
+from btdsec.tracer.formats.elf_file import MAGIC
 from btdsec.tracer.formats.function import firmware, plain
 from btdsec.tracer.formats.iree import module as iree_module
 from btdsec.tracer.formats.iree import program as iree
 from btdsec.tracer.formats.objects import is_object, load_objects
 from btdsec.tracer.formats.quantised import refuse_quantised_tensors
 from btdsec.tracer.formats.reader import map_file, starts_with
+from btdsec.tracer.formats.startup import started
 from btdsec.tracer.formats.tvm import executable, relax, relay
 from btdsec.tracer.program import Program
 from btdsec.tracer.target import Target
@@ -44,9 +47,10 @@ def load(target: Target) -> Program:
 
 def _by_content(target: Target, data: np.ndarray) -> Program:
     if iree_module.claims(data):
+        _refuse_keys(target, "an IREE module", "setup", "call")
         return iree.load(target, data)
     if is_object(data):
-        return plain.load(load_objects(target.path, data), target)
+        return _function(load_objects(target.path, data), target)
     if not starts_with(data, MAGIC):
         unknown = "not an ELF file or an IREE module. Name the compiled binary"
         what = next((what for magic, what in OTHER_FILES.items() if starts_with(data, magic)), unknown)
@@ -54,24 +58,49 @@ def _by_content(target: Target, data: np.ndarray) -> Program:
     elf = load_elf(target.path, data)
     if executable.claims(elf):
         elf = executable.with_registered_symbols(elf)
-    if relax.claims(elf):
-        return relax.load(elf, target)
-    if relay.claims(elf):
-        return relay.load(elf, target)
+    for graph in (relax, relay):
+        if graph.claims(elf):
+            _refuse_keys(target, "a TVM model", "call", *["setup"] * (elf.kind != "library"))
+            elf = started(elf, target.setup or ()) if elf.kind == "library" else elf
+            return _linked(graph.load(elf, target), elf)
     if elf.kind == "firmware":
         return firmware.load(elf, target)
-    return _executable(elf, target) if elf.kind == "executable" else plain.load(elf, target)
+    return _executable(elf, target) if elf.kind == "executable" else _function(elf, target)
+
+
+def _refuse_keys(target: Target, what: str, *keys: str) -> None:
+    for key in keys:
+        if getattr(target, key):
+            raise InputError(f"{target.path.name} is {what}, for which target.{key} has no meaning. Leave it out.")
+
+
+def _function(elf: Elf, target: Target) -> Program:
+    elf = started(elf, target.setup or ())
+    return _linked(plain.load(elf, target), elf)
+
+
+def _linked(program: Program, elf: Elf) -> Program:
+    """The program with the libraries that it was bound to, and with what the system's loader needs to open it."""
+    if elf.linkage is None:
+        return program
+    libraries = {f"library {number}": path for number, path in enumerate(elf.linkage.siblings, 1)}
+    linkage = replace(elf.linkage, names={elf.functions[name]: name for name in elf.exports}, setup=elf.setup)
+    return replace(
+        program, companions=program.companions | libraries, linkage=linkage if elf.kind == "library" else None
+    )
 
 
 def _executable(elf: Elf, target: Target) -> Program:
     """A function that can run by itself is summarised, which recovers more operators than probing does."""
     from btdsec.tracer.formats import standalone  # it needs Linux, and SciPy is slow to import
 
-    whole = standalone.claims(target)
+    whole = standalone.claims(target) and not (target.setup or target.call)
     if whole and (target.entry is None or target.args == ()):
         return standalone.load(elf, target)
     try:
-        return plain.load(elf, target)
+        return _function(elf, target)
+    except StateError:
+        raise
     except (UnsupportedError, RunError) as cause:
         if whole:
             return standalone.load(elf, target)

@@ -1,42 +1,39 @@
-"""A linked ELF file, as a dynamic loader would lay it out. See the System V gABI and each ISA's supplement."""
+"""A linked ELF file with the libraries beside it, as a dynamic loader would bind them. None of their code runs here."""
 
 from __future__ import annotations
 
-import io
-import struct
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
+from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from elftools.common.exceptions import ELFError
-from elftools.construct import ConstructError
-from elftools.elf.elffile import ELFFile
 
 from btdsec.tracer import limits
-from btdsec.tracer.errors import InputError, UnsupportedError
-from btdsec.tracer.formats.reader import printable
-from btdsec.tracer.memory import GAP, PAGE, STUB_SIZE, align, pointer_size, segment_at
-from btdsec.tracer.program import RESERVED, Image, Isa, Segment
+from btdsec.tracer.errors import UnsupportedError
+from btdsec.tracer.formats.companions import head_of
+from btdsec.tracer.formats.dynamic import Relocation
+from btdsec.tracer.formats.elf_file import MAGIC, is_soft_float, parsed
+from btdsec.tracer.formats.elf_module import Module
+from btdsec.tracer.formats.imports import IMMATERIAL, Imports, unresolved
+from btdsec.tracer.formats.reader import map_file
+from btdsec.tracer.memory import GAP, align
+from btdsec.tracer.program import Image, Isa, Linkage, Unknown
+from btdsec.tracer.runners.libc import is_served
 
-MAGIC = b"\x7fELF"
-ISAS: dict[tuple[str, int], Isa] = {("EM_X86_64", 64): "x86-64", ("EM_AARCH64", 64): "aarch64", ("EM_ARM", 32): "arm"}
 BASES: dict[Isa, int] = {"x86-64": 1 << 36, "aarch64": 1 << 36, "arm": 0x1000_0000}
-RELATIVE = {"x86-64": 8, "aarch64": 1027, "arm": 23}
-ABSOLUTE = {"x86-64": 1, "aarch64": 257, "arm": 2}
-SLOTS = {"x86-64": (6, 7), "aarch64": (1025, 1026), "arm": (21, 22)}  # GLOB_DAT, JUMP_SLOT
-EXECUTE, WRITE = 1, 2
-SOFT_FLOAT, HARD_FLOAT = 0x200, 0x400
-# pyelftools trusts the file, so damage surfaces as almost any built-in error.
-PARSE_ERRORS = (
-    ELFError, ConstructError, struct.error, zlib.error, ArithmeticError, AssertionError, AttributeError,
-    LookupError, OSError, RecursionError, StopIteration, TypeError, ValueError,
-)  # fmt: skip
+IFUNC = "STT_LOOS"  # pyelftools' name for STT_GNU_IFUNC
+# These need an operating system. btdsec supplies what kernels use of them, even where a vendor ships copies.
+RUNTIMES = re.compile(r"ld-|lib(c|m|mvec|dl|rt|pthread|gcc_s|g?omp|stdc\+\+|c\+\+\w*|tvm\w*)[.-]")
+
+
+class Indirect(NamedTuple):
+    """A pointer that is what a resolver returns."""
+
+    place: int
+    resolver: int
+    addend: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,202 +47,127 @@ class Elf:
     entry: int = 0
     constructors: tuple[int, ...] = ()
     cleared: tuple[range, ...] = ()  # the memory that starts as zeros
-
-
-class _Stream(io.RawIOBase):
-    """A file object over mapped bytes, which never allocates more than they hold."""
-
-    def __init__(self, data: np.ndarray) -> None:
-        self.data, self.position = data, 0
-
-    def tell(self) -> int:
-        return self.position
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self.position = offset + (0, self.position, len(self.data))[whence]
-        return self.position
-
-    def read(self, size: int | None = -1) -> bytes:
-        chunk = self.data[self.position :][: size if size is not None and size >= 0 else None].tobytes()
-        self.position += len(chunk)
-        return chunk
-
-
-@contextmanager
-def parsed(path: Path, data: np.ndarray) -> Iterator[Any]:
-    try:
-        yield ELFFile(_Stream(data))  # type: ignore[arg-type]
-    except PARSE_ERRORS as cause:
-        raise InputError(f"{path} is truncated or damaged ({printable(str(cause))}). Copy the file again.") from cause
-
-
-def isa_of(path: Path, file: Any) -> Isa:
-    isa = ISAS.get((file["e_machine"], file.elfclass))
-    if isa is None or not file.little_endian:
-        order = "" if file.little_endian else "big-endian "
-        raise UnsupportedError(
-            f"{path} is built for {order}{file.elfclass}-bit {str(file['e_machine']).removeprefix('EM_')}. "
-            "Use a build for little-endian x86-64, AArch64 or ARM."
-        )
-    return isa
-
-
-def is_soft_float(file: Any) -> bool:
-    """A linker states the convention in the header's flags. An object has only its build attributes."""
-    if file["e_machine"] != "EM_ARM" or file["e_flags"] & (HARD_FLOAT | SOFT_FLOAT):
-        return file["e_machine"] == "EM_ARM" and not file["e_flags"] & HARD_FLOAT
-    # Only the first of each: pyelftools reads an entry of length zero again and again.
-    for table in islice(file.iter_sections("SHT_ARM_ATTRIBUTES"), 1):
-        for vendor in islice(table.iter_subsections(), 1):
-            for group in islice(vendor.iter_subsubsections(), 1):
-                rows = islice(group.iter_attributes(), 100)
-                return not any((row.tag, row.value) == ("TAG_ABI_VFP_ARGS", 1) for row in rows)
-    return True
-
-
-def bounded(items: Iterator[Any]) -> list[Any]:
-    found = list(islice(items, limits.TABLE_LENGTH.maximum + 1))
-    limits.TABLE_LENGTH.check(len(found))
-    return found
-
-
-def contents(data: np.ndarray, offset: int, size: int) -> np.ndarray:
-    if size and offset + size > len(data):
-        raise ValueError(f"it has {len(data):,} bytes of at least {offset + size:,}")
-    return data[offset : offset + size]
-
-
-class Imports:
-    """Addresses for what a file leaves undefined: a stub for each function, zeros for variables."""
-
-    def __init__(self, start: int) -> None:
-        self.zeros = Segment(align(start, GAP) + GAP, np.zeros(PAGE, np.uint8), writable=True)
-        self.stubs: dict[str, int] = {}
-        self.has_variables = self.thumb = False
-
-    def function(self, name: str) -> int:
-        address = self.zeros.address + GAP + STUB_SIZE * len(self.stubs) + self.thumb
-        return self.stubs.setdefault(printable(name), address)
-
-    def variable(self) -> int:
-        self.has_variables = True
-        return self.zeros.address
-
-    def image(self, isa: Isa, segments: list[Segment], base: int, soft_float: bool) -> Image:
-        segments = sorted([*segments, *([self.zeros] if self.has_variables else [])], key=lambda s: s.address)
-        return Image(isa, tuple(segments), {address: name for name, address in self.stubs.items()}, base, soft_float)
+    indirect: tuple[Indirect, ...] = ()
+    resolved_late: tuple[str, ...] = ()  # the functions whose addresses are still those of their resolvers
+    relocated: frozenset[int] = frozenset()  # where the loader wrote a pointer
+    linkage: Linkage | None = None
+    setup: tuple[int, ...] = ()  # the user's set-up functions that have run
+    initialised: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # the words that start-up changed
 
 
 class Loader:
-    def __init__(self, path: Path, data: np.ndarray, file: Any) -> None:
-        self.path, self.data, self.file, self.isa = path, data, file, isa_of(path, file)
-        self.base = BASES[self.isa] if file["e_type"] == "ET_DYN" else 0
-        self.width = pointer_size(self.isa)
-        self.headers = bounded(file.iter_segments())
-        self.loads = [header for header in self.headers if header["p_type"] == "PT_LOAD" and header["p_memsz"]]
-        self.dynamic = next((header for header in self.headers if header["p_type"] == "PT_DYNAMIC"), None)
-        limits.IMAGE_SIZE.check(sum(header["p_memsz"] for header in self.loads))
-        self.segments = [self._segment(header) for header in self.loads]
-        if not self.segments:
-            raise ValueError("it has nothing to load")
-        self.imports = Imports(max(segment.end for segment in self.segments))
+    """`modules` are the file and then its libraries, in the order in which a symbol is looked up."""
+
+    def __init__(self, modules: list[Module]) -> None:
+        self.modules, self.main = modules, modules[0]
+        self.imports = Imports(max(module.end for module in modules))
+        self.indirect: list[Indirect] = []
+        self.relocated: set[int] = set()
 
     def load(self) -> Elf:
-        defined = [symbol for symbol in self._symbols if symbol["st_shndx"] != "SHN_UNDEF" and symbol.name]
-        symbols = {symbol.name: self.base + symbol["st_value"] for symbol in defined}
-        functions = {s.name: symbols[s.name] for s in defined if s["st_info"]["type"] == "STT_FUNC"}
-        exports = tuple(
-            dict.fromkeys(s.name for s in defined if s.name in functions and s["st_info"]["bind"] != "STB_LOCAL")
-        )
-        if self.dynamic is not None:
-            for table in self.dynamic.get_relocation_tables().values():
-                for relocation in bounded(table.iter_relocations()):
-                    self._relocate(relocation.entry)
-        for name, address in symbols.items():
-            # TVM's runtime fills these pointers in when it opens a library.
-            if name.startswith("__TVM") and name not in functions:
-                self._store(address, self.imports.function(name.removeprefix("__")))
-        image = self.imports.image(self.isa, self.segments, self.base, is_soft_float(self.file))
-        entry = self.base + self.file["e_entry"]
+        main = self.main
+        for module in reversed(self.modules):  # a copied variable may hold pointers
+            rows = module.relocations()
+            called = {row.symbol for row in rows if row.kind == "call"}
+            for row in rows:
+                self._relocate(module, row, row.symbol in called)
+        symbols = {name: main.base + symbol["st_value"] for name, symbol in main.defined.items()}
+        types = {name: symbol["st_info"]["type"] for name, symbol in main.defined.items()}
+        late = tuple(name for name in symbols if types[name] == IFUNC)
+        resolvers = {symbols[name] for name in late}
+        functions = {name: at for name, at in symbols.items() if types[name] == "STT_FUNC" and at not in resolvers}
+        functions |= {name: symbols[name] for name in late}
+        # TVM's runtime fills these pointers in when it opens a library.
+        provided = {at: name for name, at in symbols.items() if name.startswith("__TVM") and name not in functions}
+        for address, name in provided.items():
+            main.store(address, self.imports.function(name.removeprefix("__")))
+        segments = [segment for module in self.modules for segment in module.segments]
         return Elf(
-            self.path, self._kind(), image, symbols, functions, exports, entry, self._constructors(), self._cleared()
+            main.path,
+            main.kind,
+            self.imports.image(main.isa, segments, main.base, is_soft_float(main.file)),
+            symbols,
+            functions,
+            tuple(name for name in main.exported if name in functions),
+            main.base + main.file["e_entry"],
+            tuple(entry for module in self._dependencies_first(main, set()) for entry in module.constructors()),
+            tuple(span for module in self.modules for span in module.cleared),
+            tuple(self.indirect),
+            late,
+            frozenset(self.relocated),
+            Linkage(main.path, tuple(module.path for module in self.modules[1:]), {}, tuple(provided)),
         )
 
-    def _kind(self) -> str:
-        if any(header["p_type"] == "PT_INTERP" for header in self.headers):
-            return "executable"
-        if self.base:
-            return "library"
-        return "firmware" if self.isa == "arm" else "executable"
+    def _dependencies_first(self, module: Module, seen: set[Module]) -> list[Module]:
+        seen.add(module)
+        needed = (other for other in reversed(self.modules) if other.path.name in module.needed and other not in seen)
+        return [*(found for other in needed for found in self._dependencies_first(other, seen)), module]
 
-    def _segment(self, header: Any) -> Segment:
-        data = contents(self.data, header["p_offset"], min(header["p_filesz"], header["p_memsz"]))
-        if len(data) < header["p_memsz"]:
-            data, head = np.zeros(header["p_memsz"], np.uint8), data
-            data[: len(head)] = head
-        flags = header["p_flags"]
-        segment = Segment(self.base + header["p_vaddr"], data, bool(flags & WRITE), bool(flags & EXECUTE))
-        if segment.end > 1 << 38 or (segment.address < RESERVED.stop and segment.end > RESERVED.start):
-            raise UnsupportedError(f"{self.path} loads at {header['p_vaddr']:#x}, which is reserved. Link it lower.")
-        return segment
+    def _relocate(self, module: Module, row: Relocation, is_function: bool) -> None:
+        place = module.base + row.offset
+        if row.kind == "copy":
+            self._copy(place, module.dynamic.get_symbol(row.symbol))
+            return
+        self.relocated.add(place)
+        addend = row.addend if row.addend is not None else 0 if row.kind in ("slot", "call") else module.word(place)
+        if row.kind == "relative":
+            module.store(place, module.base + addend)
+        elif row.kind == "indirect":
+            self.indirect.append(Indirect(place, module.base + addend))
+        elif row.kind == "unknown":
+            refusal = f"The binary uses a thread-local or specially relocated variable, through {row.offset:#x}."
+            self._poison(place, module.width, UnsupportedError(f"{refusal} Use a build that keeps none."))
+        else:
+            address, is_resolver = self._resolve(module, module.dynamic.get_symbol(row.symbol), is_function)
+            module.store(place, address + addend)
+            self.indirect += [Indirect(place, address, addend)] * is_resolver
 
-    def _cleared(self) -> tuple[range, ...]:
-        spans = (range(s.address + h["p_filesz"], s.end) for h, s in zip(self.loads, self.segments, strict=True))
-        return tuple(filter(None, spans))
+    def _resolve(self, module: Module, symbol: Any, is_function: bool) -> tuple[int, bool]:
+        """A symbol's address, and whether a resolver lies there."""
+        own = symbol["st_shndx"] != "SHN_UNDEF"
+        owner = next((other for other in self.modules if symbol.name in other.exported), None)
+        if own and (owner in (None, module) or symbol["st_other"]["visibility"] != "STV_DEFAULT"):
+            return module.base + symbol["st_value"], symbol["st_info"]["type"] == IFUNC
+        if owner is not None:
+            found = owner.exported[symbol.name]
+            return owner.base + found["st_value"], found["st_info"]["type"] == IFUNC
+        kind = symbol["st_info"]["type"]
+        if kind == "STT_NOTYPE" and symbol["st_info"]["bind"] == "STB_WEAK":
+            return 0, False
+        if is_function or kind in ("STT_FUNC", IFUNC) or (kind == "STT_NOTYPE" and is_served(symbol.name)):
+            return self.imports.function(symbol.name), False
+        return self.imports.variable(symbol.name), False
 
-    @cached_property
-    def _symbols(self) -> list[Any]:
-        if self.file["e_shoff"] == 0:
-            return bounded(self.dynamic.iter_symbols()) if self.dynamic is not None else []
-        tables = [*self.file.iter_sections("SHT_SYMTAB"), *self.file.iter_sections("SHT_DYNSYM")]
-        return bounded(symbol for table in tables for symbol in table.iter_symbols())
+    def _copy(self, place: int, symbol: Any) -> None:
+        owner = next((other for other in self.modules[1:] if symbol.name in other.exported), None)
+        if owner is not None:
+            self.main.write(place, owner.read(owner.exported[symbol.name]["st_value"], symbol["st_size"]))
+        elif symbol.name not in IMMATERIAL:
+            self._poison(place, symbol["st_size"], unresolved(symbol.name))
 
-    def _relocate(self, entry: Any) -> None:
-        place, kind = self.base + entry["r_offset"], entry.get("r_info_type", RELATIVE[self.isa])
-        if kind == RELATIVE[self.isa]:
-            self._store(place, self.base + entry.get("r_addend", self._word(place)))
-        elif kind == ABSOLUTE[self.isa]:
-            self._store(place, self._resolve(entry["r_info_sym"]) + entry.get("r_addend", self._word(place)))
-        elif kind in SLOTS[self.isa]:
-            self._store(place, self._resolve(entry["r_info_sym"]) + entry.get("r_addend", 0))
-
-    def _resolve(self, index: int) -> int:
-        symbol = self.dynamic.get_symbol(index)  # type: ignore[union-attr]
-        if symbol["st_shndx"] != "SHN_UNDEF":
-            return int(self.base + symbol["st_value"])
-        if symbol["st_info"]["type"] == "STT_OBJECT":
-            return self.imports.variable()
-        if symbol["st_info"]["type"] == "STT_NOTYPE" and symbol["st_info"]["bind"] == "STB_WEAK":
-            return 0
-        return self.imports.function(symbol.name)
-
-    def _holder(self, address: int) -> Segment:
-        segment = segment_at(self.segments, address)
-        if segment is None or address + self.width > segment.end:
-            raise ValueError(f"a pointer at {address - self.base:#x} lies outside it")
-        return segment
-
-    def _word(self, address: int) -> int:
-        segment = self._holder(address)
-        return int.from_bytes(segment.data[address - segment.address :][: self.width].tobytes(), "little")
-
-    def _store(self, address: int, value: int) -> None:
-        segment = self._holder(address)
-        if not segment.data.flags.writeable:
-            index = self.segments.index(segment)
-            segment = Segment(segment.address, segment.data.copy(), segment.writable, segment.executable)
-            self.segments[index] = segment
-        word = (value % (1 << 8 * self.width)).to_bytes(self.width, "little")
-        segment.data[address - segment.address :][: self.width] = np.frombuffer(word, np.uint8)
-
-    def _constructors(self) -> tuple[int, ...]:
-        if self.dynamic is None:
-            return ()
-        tags = {tag.entry.d_tag: tag.entry.d_val for tag in bounded(self.dynamic.iter_tags())}
-        start, size = self.base + tags.get("DT_INIT_ARRAY", 0), tags.get("DT_INIT_ARRAYSZ", 0)
-        return tuple(self._word(start + offset) for offset in range(0, limits.TABLE_LENGTH.check(size), self.width))
+    def _poison(self, start: int, size: int, refusal: UnsupportedError) -> None:
+        self.imports.unknown.append(Unknown((range(start, start + size),), refusal))
 
 
-def load_elf(path: Path, data: np.ndarray) -> Elf:
+def load_elf(path: Path, data: np.ndarray, *, alone: bool = False) -> Elf:
+    """Unless it is loaded `alone`, the libraries that it names are taken from its folder, where they lie there."""
+    with ExitStack() as stack:
+        file = stack.enter_context(parsed(path, data))
+        modules = [Module(path, data, file, BASES["arm" if file.elfclass == 32 else "x86-64"])]
+        for module in modules:  # breadth first, as it grows
+            for name in () if alone else module.needed:
+                sibling = path.parent / name
+                is_new = sibling.name == name and all(name != other.path.name for other in modules)
+                if is_new and not RUNTIMES.match(name) and sibling.is_file() and head_of(sibling).startswith(MAGIC):
+                    limits.LIBRARIES.check(len(modules))
+                    modules += _sibling(sibling, modules)
+        return Loader(modules).load()
+
+
+def _sibling(path: Path, modules: list[Module]) -> list[Module]:
+    """As a loader does, this passes over a library for another processor."""
+    data, main = map_file(path), modules[0]
     with parsed(path, data) as file:
-        return Loader(path, data, file).load()
+        if (file["e_machine"], file.elfclass, file["e_type"]) != (main.file["e_machine"], main.file.elfclass, "ET_DYN"):
+            return []
+        return [Module(path, data, file, max(align(modules[-1].end, GAP) + GAP, BASES[main.isa]))]

@@ -11,7 +11,9 @@ import numpy as np
 
 from btdsec.tracer import limits
 from btdsec.tracer.errors import UnsupportedError
-from btdsec.tracer.formats.elf import MAGIC, Elf, Imports, bounded, contents, is_soft_float, isa_of, parsed
+from btdsec.tracer.formats.elf import Elf
+from btdsec.tracer.formats.elf_file import MAGIC, bounded, contents, is_soft_float, isa_of, parsed
+from btdsec.tracer.formats.imports import Imports
 from btdsec.tracer.formats.reader import Reader, starts_with
 from btdsec.tracer.formats.relocations import RULES, THUMB_BRANCHES, Site
 from btdsec.tracer.memory import PAGE, align, pointer_size
@@ -99,7 +101,24 @@ class Linker:
         soft_float = any(is_soft_float(unit.file) for unit in self.units)
         code = next((segment.address for segment in self.segments if segment.executable), BASE)
         image = self.imports.image(self.isa, [*self.segments, self.got], code, soft_float)
-        return Elf(self.path, "object", image, self.symbols, self.functions, tuple(self.functions))
+        exports, constructors = tuple(self.functions), self._constructors()
+        return Elf(self.path, "object", image, self.symbols, self.functions, exports, 0, constructors, self._cleared())
+
+    def _placed(self, kind: str) -> list[tuple[str, Segment]]:
+        return [
+            (unit.sections[index].name, segment)
+            for unit in self.units
+            for index, segment in unit.placed.items()
+            if unit.sections[index]["sh_type"] == kind
+        ]
+
+    def _constructors(self) -> tuple[int, ...]:
+        """A linker puts the arrays whose names end in a priority first."""
+        arrays = sorted(self._placed("SHT_INIT_ARRAY"), key=lambda row: (not row[0][-1:].isdigit(), row[0]))
+        return tuple(word for _, array in arrays for word in array.data.view(f"<u{pointer_size(self.isa)}").tolist())
+
+    def _cleared(self) -> tuple[range, ...]:
+        return tuple(range(segment.address, segment.end) for _, segment in self._placed("SHT_NOBITS"))
 
     def _resolve(self, unit: Unit, symbol: Any) -> int:
         if symbol.name == "_GLOBAL_OFFSET_TABLE_":

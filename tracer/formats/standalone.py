@@ -11,8 +11,9 @@ from pathlib import Path
 
 from btdsec.tracer.errors import InputError, RunError, UnsupportedError
 from btdsec.tracer.formats.companions import head_of
-from btdsec.tracer.formats.elf import MAGIC, Elf
-from btdsec.tracer.formats.function.plain import entry_named
+from btdsec.tracer.formats.elf import Elf
+from btdsec.tracer.formats.elf_file import MAGIC
+from btdsec.tracer.formats.entries import entry_named
 from btdsec.tracer.formats.tensors import FLOAT, checked_shape
 from btdsec.tracer.process import by_arguments, by_files
 from btdsec.tracer.process.files import CONSTANTS, INPUT, OUTPUT

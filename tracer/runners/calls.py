@@ -25,7 +25,9 @@ class Calls:
         self.program, self._lock = program, threading.RLock()
         self._closing = threading.Event()
         work = sum(size_of(buffer) for call in program.calls for buffer in buffers_of(call))
-        self._engine = Engine(program.image, [call.frame.entry for call in program.calls], work)
+        self._engine = Engine(
+            program.image, [call.frame.entry for call in program.calls], work, linkage=program.linkage
+        )
         self._machine: Machine | None = None
         self._steps: dict[Call, Step] = {}
         self._filled: set[Buffer] = set()
@@ -156,7 +158,7 @@ class Calls:
         rows = list(zip(buffers_of(call), frame.addresses, addresses, strict=True))
         for buffer, expected, actual in rows[:count]:
             self._tensor(buffer, expected)[:] = self._tensor(buffer, actual)
-        self._execute([(frame.entry, frame.arguments)])
+        self._execute([Step.of(frame.entry, frame.arguments, frame.floats, frame.result)])
         for buffer, expected, actual in rows[count:]:
             self._tensor(buffer, actual)[:] = self._tensor(buffer, expected)
 

@@ -15,11 +15,12 @@ import struct
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
 REPLY = struct.Struct("<3Q")  # a status, the program counter, the faulting address
-DONE, UNCONFINABLE, ADDRESS_TAKEN = 0, 1000, 1001  # any other status is a signal's number
+DONE, UNCONFINABLE, ADDRESS_TAKEN, NOT_OPENED = 0, 1000, 1001, 1002  # a lower status is a signal's number
 STACK_SIZE = 256 << 20
 
 # x86-64 system call numbers: memory, locks, signals, time, and the descriptors that are already open.
@@ -56,10 +57,12 @@ libc = ctypes.CDLL(None, use_errno=True)
 errno_location = ctypes.CFUNCTYPE(ctypes.POINTER(ctypes.c_int))(("__errno_location", libc))
 word = ctypes.c_uint64
 Task = ctypes.CFUNCTYPE(ctypes.c_int, word, ctypes.c_void_p, word)
+requests, replies = sys.stdin.buffer, 1
+library: Library | None = None
 
 
 def reply(status: int, counter: int = 0, address: int = 0) -> None:
-    os.write(1, REPLY.pack(status, counter, address))
+    os.write(replies, REPLY.pack(status, counter, address))
 
 
 def checked(result: int) -> int:
@@ -106,6 +109,11 @@ def rule(number: int, verdict: int, *tests: tuple[int, int, int]) -> list[Row]:
     return [(LOAD, 0, 0, 0), (EQUALS, 0, len(rows), number), *rows]
 
 
+def opening_to_read() -> list[Row]:
+    """Landlock's first version does not cover truncation."""
+    return rule(SYS_OPENAT, ALLOW, (4, os.O_ACCMODE | os.O_CREAT | os.O_TRUNC, 0))
+
+
 def read_only(paths: list[str]) -> None:
     """A Landlock domain that can read and execute the files below `paths`, and touch no others."""
     every_right, execute_and_read = (1 << 13) - 1, 0b101
@@ -149,6 +157,8 @@ class Pool:
 def on_crash(number: int, details: int, context: int) -> int:
     starved = errno_location().contents.value == errno.ENOMEM  # the crash follows an allocation that failed
     counter, address = word.from_address(context + 168).value, word.from_address(details + 16).value  # RIP, si_addr
+    if library is not None and 0 <= counter - library.start < 1 << 32:
+        counter += library.base - library.start
     reply(errno.ENOMEM << 8 if starved else number, counter, address)
     os._exit(1)
 
@@ -161,20 +171,81 @@ def map_regions(file: int, regions: list[list[int]]) -> None:
             os._exit(1)
 
 
+class Library:
+    """A file that the system's loader has opened. Requests name its code by the addresses of the parent's image."""
+
+    def __init__(self, request: dict[str, Any]) -> None:
+        libc.dlopen.restype = libc.dlsym.restype = ctypes.c_void_p
+        first, *siblings = map(os.fsencode, request["paths"])
+        handle = libc.dlopen(first, os.RTLD_LAZY)
+        if not handle:  # it does not say where its libraries lie, but those that are open are found by name
+            for path in reversed(siblings):
+                libc.dlopen(path, os.RTLD_LAZY | os.RTLD_GLOBAL)
+            handle = libc.dlopen(first, os.RTLD_LAZY)
+        if not handle:
+            reply(NOT_OPENED)
+            os._exit(1)
+        self.handle, self.base, self.names = word(handle), request["base"], dict(request["names"])
+        self.start = word.from_address(handle).value  # a handle is a link_map, which begins with the load address
+        for address in request["provided"]:
+            word.from_address(address - self.base + self.start).value = word.from_address(address).value
+
+    def find(self, address: int) -> int:
+        exported = address in self.names and libc.dlsym(self.handle, self.names[address].encode())
+        return int(exported or address - self.base + self.start)
+
+
 def serve() -> None:
-    for line in sys.stdin.buffer:
-        for entry, arguments in json.loads(line):
-            ctypes.CFUNCTYPE(None, *[word] * len(arguments))(entry)(*arguments)
-        reply(DONE)
+    global library
+    for line in requests:
+        steps, returned = json.loads(line), 0
+        if isinstance(steps, dict):
+            library, steps = Library(steps), []
+        for entry, arguments, floats, result in steps:
+            # A double fills the low half of its register, so it can carry the bits of a float.
+            numbers = [ctypes.c_double.from_buffer_copy(word(bits)) for bits in floats]
+            kinds = [ctypes.c_float if result else word, *[word] * len(arguments), *map(type, numbers)]
+            returned = ctypes.CFUNCTYPE(*kinds)(library.find(entry) if library else entry)(*arguments, *numbers)
+            if result:
+                ctypes.c_float.from_address(result).value, returned = returned, 0
+        reply(DONE, returned)
     os._exit(0)
+
+
+def forwarders(statuses: dict[str, int]) -> dict[str, Any]:
+    """Allocation functions that the parent serves, from memory that it shares."""
+
+    def forward(status: int, first: int, second: int, _: int) -> int:
+        reply(status, first, second)
+        return int(requests.readline())
+
+    def into(pointer: int, _alignment: int, size: int) -> int:  # the pointer may lie on this process's own stack
+        word.from_address(pointer).value = forward(statuses["malloc"], size, 0, 0)
+        return 0
+
+    callback = ctypes.CFUNCTYPE(word, word, word, word)
+    return {name: callback(into if name == "posix_memalign" else partial(forward, n)) for name, n in statuses.items()}
+
+
+def set_pipes_aside() -> None:
+    """A library that prints, or reads its input, must not disturb the requests."""
+    global requests, replies
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.dup(1)
+    for number in (0, 1):
+        os.dup2(os.open(os.devnull, os.O_RDWR), number)
 
 
 def run_natively(plan: dict[str, Any]) -> None:
     for option, value in ((M_ARENA_MAX, 1), (M_MMAP_MAX, 0), (M_TRIM_THRESHOLD, 1 << 30)):
         libc.mallopt(option, value)  # workspaces come and go with every kernel: keep their pages
+    if "readable" in plan:  # before any thread starts, since Landlock covers only the later ones
+        set_pipes_aside()
+        prctl(PR_SET_NO_NEW_PRIVS, 1)
+        read_only(plan["readable"])
     threading.stack_size(STACK_SIZE)
     pool, callback = Pool(plan["threads"]), ctypes.CFUNCTYPE(ctypes.c_int, word, word, word)
     own = {"launch": callback(pool.launch), "wait": callback(pool.wait), "crash": callback(on_crash)}
+    own |= forwarders(plan["forwarded"])
     pointers = {name: ctypes.cast(function, ctypes.c_void_p).value for name, function in own.items()}
     for offset, name in plan["slots"]:
         pointer = pointers.get(name) or ctypes.cast(libc[name], ctypes.c_void_p).value
@@ -187,7 +258,7 @@ def run_natively(plan: dict[str, Any]) -> None:
     threading.Thread(target=serve).start()
     limit_resources(plan["parent"], plan["memory"])
     prctl(PR_SET_DUMPABLE, 0)
-    allow_only(COMPUTING)
+    allow_only(*((COMPUTING | EMULATING | STARTING, opening_to_read()) if "readable" in plan else (COMPUTING,)))
     reply(DONE)
     threading.Event().wait()
 
@@ -211,8 +282,7 @@ def execute(path: str, command: list[str], environment: list[str], ticket: int) 
 
 def run_qemu(plan: dict[str, Any]) -> None:
     limit_resources(plan["parent"], plan["memory"])
-    # Landlock's first version does not cover truncation.
-    ticket = confine_for_exec(plan, {}, rule(SYS_OPENAT, ALLOW, (4, os.O_ACCMODE | os.O_CREAT | os.O_TRUNC, 0)))
+    ticket = confine_for_exec(plan, {}, opening_to_read())
     reply(DONE)
     execute(plan["command"][0], plan["command"], [], ticket)
 

@@ -9,10 +9,10 @@ import sys
 from collections.abc import Sequence
 
 from btdsec.tracer import limits
-from btdsec.tracer.errors import RunError
+from btdsec.tracer.errors import LimitError, RunError
 from btdsec.tracer.instructions import has_vex
 from btdsec.tracer.memory import AddressSpace
-from btdsec.tracer.program import Image
+from btdsec.tracer.program import Image, Linkage
 from btdsec.tracer.runners.emulator import Emulator, Workspace
 from btdsec.tracer.runners.guest import GUESTS
 from btdsec.tracer.runners.machine import Machine, UnconfinableError
@@ -21,6 +21,7 @@ from btdsec.tracer.runners.qemu import Qemu
 from btdsec.tracer.runners.space import Space, Span, stubs_of
 
 log = logging.getLogger(__name__)
+SYSTEM = "system loader, confined"
 NATIVE, UNICORN, QEMU = "native, confined", "Unicorn", "qemu-user, confined"
 LARGE = 8 << 20  # bytes of tensors from which qemu-user repays its start and its slower library calls
 
@@ -35,10 +36,23 @@ def qemu_for(image: Image) -> str | None:
 
 
 class Engine:
-    def __init__(self, image: Image, entries: list[int], tensor_bytes: int = 0) -> None:
-        self.image, self.entries = image, entries
+    """With a `linkage`, the system's loader opens an x86-64 library, if it can.
+
+    If it `keeps_heap`, what the code allocates lies in the space, where it can be read and outlasts a machine.
+    """
+
+    def __init__(
+        self,
+        image: Image,
+        entries: list[int],
+        tensor_bytes: int = 0,
+        *,
+        linkage: Linkage | None = None,
+        keeps_heap: bool = False,
+    ) -> None:
+        self.image, self.entries, self.linkage, self.keeps_heap = image, entries, linkage, keeps_heap
         self.qemu = qemu_for(image) if tensor_bytes >= LARGE else None
-        self.name = NATIVE if image.isa == "x86-64" else QEMU if self.qemu else UNICORN
+        self.name = (SYSTEM if linkage else NATIVE) if image.isa == "x86-64" else QEMU if self.qemu else UNICORN
 
     @property
     def probe_seconds(self) -> limits.Limit:
@@ -49,9 +63,15 @@ class Engine:
         return Space(self.image, addresses, [*spans, *self.workspace.spans()])
 
     def start(self, space: Space) -> Machine:
+        if self.name == SYSTEM:
+            try:
+                return Native(space, linkage=self.linkage)
+            except (RunError, LimitError) as cause:
+                log.info("btdsec's own loader stands in for the system's. %s", cause)
+                self.name = NATIVE
         try:
             if self.name == NATIVE:
-                return Native(space)
+                return Native(space, heap=self.workspace.heap if self.keeps_heap else None)
             if self.name == QEMU and self.qemu:
                 return Qemu(self.qemu, space, self.workspace)
         except UnconfinableError as cause:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -17,7 +18,7 @@ from btdsec.tracer import limits
 from btdsec.tracer.errors import RunError
 from btdsec.tracer.memory import PAGE, AddressSpace, pointer_size
 from btdsec.tracer.program import Image, Isa
-from btdsec.tracer.runners.libc import Library
+from btdsec.tracer.runners.libc import Heap, Library, get_float
 from btdsec.tracer.runners.machine import Step, aborted, bad_access, bad_instruction
 from btdsec.tracer.runners.space import READ, WRITE, Space, Span
 
@@ -68,7 +69,7 @@ class Workspace:
     """The stack and the heap of emulated code."""
 
     stack: range
-    heap: range
+    heap: Heap
     boot: int  # left free for the program that qemu-user starts
 
     @classmethod
@@ -76,10 +77,11 @@ class Workspace:
         share = 8 if image.isa == "arm" else 1
         stack_size, heap_size = STACK_SIZE // share, limits.HEAP_SIZE.maximum // share
         stack, heap = addresses.allocate(stack_size), addresses.allocate(heap_size)
-        return cls(range(stack, stack + stack_size), range(heap, heap + heap_size), addresses.allocate(limits.MIB))
+        boot = addresses.allocate(limits.MIB)
+        return cls(range(stack, stack + stack_size), Heap(range(heap, heap + heap_size)), boot)
 
     def spans(self) -> list[Span]:
-        return [(self.stack, READ | WRITE), (self.heap, READ | WRITE)]
+        return [(self.stack, READ | WRITE), (range(self.heap.span.start, self.heap.reserved + 2 * PAGE), READ | WRITE)]
 
 
 class Emulator:
@@ -101,7 +103,7 @@ class Emulator:
         self.cpu.hook_add(uc.UC_HOOK_INTR, self._on_trap)
         if self.image.isa == "x86-64":
             self.cpu.hook_add(uc.UC_HOOK_INSN, self._on_trap, None, 1, 0, x86.UC_X86_INS_SYSCALL)
-            self.cpu.reg_write(x86.UC_X86_REG_FS_BASE, self.library.heap.allocate(PAGE))  # for the stack canary
+            self.cpu.reg_write(x86.UC_X86_REG_FS_BASE, workspace.heap.reserved + PAGE)  # for the stack canary
             self.cpu.reg_write(x86.UC_X86_REG_CR4, self.cpu.reg_read(x86.UC_X86_REG_CR4) | SSE_ENABLED)
         if self.image.isa == "arm":
             self.cpu.reg_write(a32.UC_ARM_REG_FPEXC, FPU_ENABLED)
@@ -123,8 +125,10 @@ class Emulator:
         self.worker.shutdown()
         self.space.close()
 
-    def execute(self, steps: Sequence[Step], seconds: limits.Limit = limits.EMULATED_SECONDS) -> None:
-        self.within(seconds, lambda: [self.call(*step) for step in steps])
+    def execute(self, steps: Sequence[Step], seconds: limits.Limit = limits.EMULATED_SECONDS) -> int:
+        results = [0]
+        self.within(seconds, lambda: results.extend(self.call(*step) for step in steps))
+        return results[-1]
 
     def within(self, seconds: limits.Limit, work: Callable[[], object]) -> None:
         """Emulate on another thread, so that this one can stop it at the limit or on Ctrl-C."""
@@ -139,11 +143,15 @@ class Emulator:
                 self.cpu.emu_stop()
                 wait([future], 0.01)
 
-    def call(self, entry: int, arguments: Sequence[int] = ()) -> int:
+    def call(self, entry: int, arguments: Sequence[int] = (), floats: Sequence[int] = (), result: int = 0) -> int:
         self.prepare(arguments)
+        for index, bits in enumerate(floats):
+            self.set_float_bits(index, self.width, bits)
         self.resume(entry)
         if self.counter != self.space.exit:
             raise RunError(f"The binary halted at {self.counter - self.image.base:#x}. Check target.entry.")
+        if result:
+            self.space.write(result, struct.pack("<f", get_float(self, 0, 4, self.image.soft_float)))
         return int(self.cpu.reg_read(self.convention.result))
 
     def prepare(self, arguments: Sequence[int]) -> None:

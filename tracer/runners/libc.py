@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import ctypes
+import re
 import struct
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import count
 from typing import Protocol
 
 from btdsec.tracer import limits
 from btdsec.tracer.errors import RunError
-from btdsec.tracer.memory import align, pointer_size
+from btdsec.tracer.memory import PAGE, align, pointer_size
 from btdsec.tracer.runners.machine import missing_import
 from btdsec.tracer.runners.space import Space
 
@@ -30,11 +32,30 @@ MATH = {
 ERROR_REPORTERS = ("TVMAPISetLastError", "TVMFFIErrorSetRaised")
 
 
+# What has no effect on a result: printing, locks in a lone thread, and arranging for the process's end.
+HARMLESS = {
+    *("printf", "fprintf", "vprintf", "vfprintf", "puts", "fputs", "putchar", "putc", "fputc", "fflush"),
+    *("pthread_mutex_init", "pthread_mutex_lock", "pthread_mutex_unlock", "android_log_print", "mprotect"),
+    *("atexit", "cxa_atexit", "aeabi_atexit", "cxa_thread_atexit", "register_atfork", "register_frame_info"),
+    *("_ZNSt8ios_base4InitC1Ev", "getauxval"),
+}
+ALLOCATION = ("malloc", "calloc", "realloc", "aligned_alloc", "memalign", "posix_memalign", "free")
+MEMORY = ("memcpy", "memmove", "memset", "bzero", "memcmp", "bcmp", "strlen")
+ONCE = ("pthread_once", "cxa_guard_acquire", "cxa_guard_release")
+ONCE_DONE = 2  # in a pthread_once_t, as glibc and Bionic mark it
+
+
 def plain_name(name: str) -> str:
-    """`__expf_finite` and `__memcpy_chk` act as `expf` and `memcpy` do."""
+    """`__expf_finite`, `__memcpy_chk` and C++'s `new` act as `expf`, `memcpy` and `malloc` do."""
     if name.startswith("__aeabi_mem"):
         return name.rstrip("48")
+    if re.fullmatch(r"_Zn[wa][mj](RKSt9nothrow_t)?|_Zd[la]Pv\w*", name):
+        return "malloc" if name.startswith("_Zn") else "free"
     return name.removesuffix("_finite").removesuffix("_chk").removeprefix("__") if name.startswith("__") else name
+
+
+def is_served(name: str) -> bool:
+    return plain_name(name) in (*MATH, *HARMLESS, *ALLOCATION, *MEMORY, *ONCE) or name.startswith("TVM")
 
 
 @cache
@@ -62,7 +83,8 @@ class Registers(Protocol):
 
 class Heap:
     def __init__(self, span: range) -> None:
-        self.span, self.top = span, span.start
+        """Its last two pages are `reserved` for the runner's own records."""
+        self.span, self.top, self.reserved = span[: -2 * PAGE], span.start, span.stop - 2 * PAGE
         self.sizes: dict[int, int] = {}
         self.spare: dict[int, list[int]] = defaultdict(list)
 
@@ -86,9 +108,9 @@ class Heap:
 class Library:
     """Serves an emulated binary's imports. It touches nothing but the binary's own memory."""
 
-    def __init__(self, space: Space, heap: range) -> None:
-        self.space, self.heap, self.width = space, Heap(heap), pointer_size(space.image.isa)
-        self.one_task = self.heap.allocate(16)  # a TVMParallelGroupEnv: a handle, then the number of tasks
+    def __init__(self, space: Space, heap: Heap) -> None:
+        self.space, self.heap, self.width = space, heap, pointer_size(space.image.isa)
+        self.one_task = heap.reserved  # a TVMParallelGroupEnv: a handle, then the number of tasks
         space.write(self.one_task + self.width, b"\1")
         self.on_copy: Callable[[int, int], None] = lambda source, size: None
         allocate, free = self.heap.allocate, self.heap.free
@@ -103,7 +125,14 @@ class Library:
             "__aeabi_memset": (self._fill, (0, 1, 2)),
             "__aeabi_memclr": (self._fill, (0, 1)),
             "malloc": (allocate, (0,)),
-            "calloc": (lambda count, size: self._fill(allocate(count * size), count * size), (0, 1)),
+            "calloc": (lambda number, size: self._fill(allocate(number * size), number * size), (0, 1)),
+            "realloc": (self._reallocate, (0, 1)),
+            "memcmp": (self._compare, (0, 1, 2)),
+            "bcmp": (self._compare, (0, 1, 2)),
+            "strlen": (self._length, (0,)),
+            "cxa_guard_acquire": (lambda guard: int(not space.integer(guard, 1)), (0,)),
+            "cxa_guard_release": (lambda guard: self._fill(guard, 1, 1), (0,)),
+            **dict.fromkeys(HARMLESS, (lambda: 0, ())),
             "aligned_alloc": (allocate, (1,)),
             "memalign": (allocate, (1,)),
             "posix_memalign": (self._allocate_into, (0, 2)),
@@ -117,6 +146,7 @@ class Library:
         }
         self.functions |= {name: partial(self._math, name) for name in MATH}
         self.functions["TVMBackendParallelLaunch"] = self._launch
+        self.functions["pthread_once"] = self._once
         for name in ("idiv", "uidiv", "idivmod", "uidivmod"):
             self.functions[f"aeabi_{name}"] = partial(_divide, signed=name[0] == "i")
 
@@ -151,6 +181,28 @@ class Library:
     def _allocate_into(self, pointer: int, size: int) -> int:
         self.space.write(pointer, self.heap.allocate(size).to_bytes(self.width, "little"))
         return 0
+
+    def _reallocate(self, old: int, size: int) -> int:
+        if old and old not in self.heap.sizes:
+            raise RunError("The binary resizes a block that an earlier call allocated: it keeps state between calls.")
+        new = self._copy(self.heap.allocate(size), old, min(size, self.heap.sizes.get(old, 0)))
+        self.heap.free(old)
+        return new
+
+    def _compare(self, first: int, second: int, size: int) -> int:
+        a, b = (self.space.view(address, size).tobytes() for address in (first, second))
+        return (a > b) - (a < b) & 0xFFFF_FFFF
+
+    def _length(self, text: int) -> int:
+        return next(length for length in count() if not self.space.integer(text + length, 1))
+
+    def _once(self, registers: Registers) -> None:
+        """The routine returns straight to the caller, which then sees its junk in place of the status."""
+        control, routine = registers.argument(0), registers.argument(1)
+        registers.set_result(0)
+        if not self.space.integer(control, 4):
+            self._fill(control, 1, ONCE_DONE)
+            registers.jump(routine)
 
     def _launch(self, registers: Registers) -> None:
         body, closure = registers.argument(0), registers.argument(1)

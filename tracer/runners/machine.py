@@ -4,18 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import islice
-from typing import Protocol
+from typing import NamedTuple, Protocol
+
+import numpy as np
 
 from btdsec.tracer.errors import RunError, UnsupportedError
 from btdsec.tracer.instructions import decode, extensions
 from btdsec.tracer.limits import Limit
 from btdsec.tracer.program import Image
 
-Step = tuple[int, tuple[int, ...]]  # a function's address, and its integer arguments
+
+class Step(NamedTuple):
+    """One call of a function."""
+
+    entry: int
+    arguments: tuple[int, ...] = ()
+    floats: tuple[int, ...] = ()  # the bits of each floating-point argument's register
+    result: int = 0  # where to put the float that it returns, if anywhere
+
+    @staticmethod
+    def of(entry: int, arguments: tuple[int, ...], floats: Sequence[np.floating], result: int = 0) -> Step:
+        return Step(entry, arguments, tuple(int.from_bytes(value.tobytes(), "little") for value in floats), result)
 
 
 class Machine(Protocol):
-    def execute(self, steps: Sequence[Step], seconds: Limit = ...) -> None: ...
+    def execute(self, steps: Sequence[Step], seconds: Limit = ...) -> int:
+        """The integer that the last step returns."""
 
     def abort(self) -> None:
         """From any thread: make `execute` fail soon."""
@@ -37,18 +51,24 @@ def aborted() -> RunError:
     return RunError("The run was stopped before it finished.")
 
 
-def missing_import(name: str) -> UnsupportedError:
-    return UnsupportedError(
+class MissingImportError(UnsupportedError):
+    """The binary called a function that it does not have."""
+
+
+def missing_import(name: str) -> MissingImportError:
+    return MissingImportError(
         f"The binary calls {name}, which is neither in the file nor a known C library function. "
         "Use a build that links it in."
     )
 
 
 def bad_access(image: Image, counter: int, address: int) -> AccessError:
-    error = AccessError(
+    crash = (
         f"The binary crashed: the instruction at {counter - image.base:#x} used the unmapped or protected "
         f"address {address:#x}. Check target.entry and target.input_shape."
     )
+    missing = (unknown.refusal for unknown in image.unknown if any(address in span for span in unknown.spans))
+    error = AccessError(str(next(missing, crash)))
     error.address = address
     return error
 

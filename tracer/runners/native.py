@@ -1,6 +1,7 @@
-"""x86-64 code on the host's processor, in a confined child that maps the image itself.
+"""x86-64 code on the host's processor, in a confined child.
 
-The file is never opened by a dynamic loader, so its constructors do not run and it needs none of its libraries.
+The child maps btdsec's image of the file, or else has the system's loader open the file itself. The second way shares
+nothing with recovery, so it shows a mistake in loading.
 """
 
 from __future__ import annotations
@@ -9,19 +10,33 @@ import errno
 import os
 import signal
 from collections.abc import Sequence
-from dataclasses import astuple
+from dataclasses import astuple, dataclass
+from typing import Any, cast
 
 from btdsec.tracer import limits
 from btdsec.tracer.errors import BtdsecError, RunError
-from btdsec.tracer.runners.libc import ERROR_REPORTERS, MATH, plain_name, rejection
+from btdsec.tracer.program import Linkage
+from btdsec.tracer.runners.libc import (
+    ALLOCATION,
+    ERROR_REPORTERS,
+    HARMLESS,
+    MATH,
+    MEMORY,
+    Heap,
+    Library,
+    Registers,
+    plain_name,
+    rejection,
+)
 from btdsec.tracer.runners.machine import Step, bad_access, bad_instruction, missing_import
 from btdsec.tracer.runners.process import Process
 from btdsec.tracer.runners.space import Space
 
 MAX_THREADS = 8
+FORWARDED = 2000  # the child answers with this, plus the position in ALLOCATION of the function that it was to call
 SLOT = 32  # in each stub, the offset of the pointer to the host's function
-HOST_FUNCTIONS = {*MATH, "memcpy", "memmove", "memset", "bzero", "malloc", "calloc", "aligned_alloc", "memalign",
-                  "posix_memalign", "free"}  # fmt: skip
+HOST_FUNCTIONS = {*MATH, *MEMORY, *ALLOCATION, "pthread_once"}
+SYSTEM_FILES = ("/usr/lib", "/usr/lib64", "/lib", "/lib64", "/usr/local/lib", "/etc/ld.so.cache")
 TRAP = bytes.fromhex("0f0b")  # ud2
 JUMP = bytes.fromhex("ff251a000000")  # jmp [slot]
 # name: (the stub's code, the child's name for what goes in its slot)
@@ -32,6 +47,9 @@ ADAPTERS = {
     "TVMBackendFreeWorkspace": (bytes.fromhex("4889d7 50 ff1516000000 59 31c0 c3"), "free"),
     "TVMBackendParallelLaunch": (JUMP, "launch"),
     "TVMBackendParallelBarrier": (JUMP, "wait"),
+    "cxa_guard_acquire": (bytes.fromhex("31c0 803f00 0f94c0 c3"), None),  # xor eax, eax; cmp [rdi], 0; sete al; ret
+    "cxa_guard_release": (bytes.fromhex("c60701 c3"), None),  # mov byte [rdi], 1; ret
+    **dict.fromkeys(HARMLESS, (bytes.fromhex("31c0 c3"), None)),  # xor eax, eax; ret
 }
 
 
@@ -40,9 +58,26 @@ def thread_count() -> int:
     return max(1, min(int(asked) if asked.isdecimal() else os.cpu_count() or 1, MAX_THREADS))
 
 
+@dataclass
+class _Forwarded:
+    """The registers of a call that the child has passed on."""
+
+    arguments: tuple[int, int]
+    result: int = 0
+
+    def argument(self, index: int) -> int:
+        return self.arguments[index]
+
+    def set_result(self, value: int) -> None:
+        self.result = value
+
+
 class Native:
-    def __init__(self, space: Space) -> None:
+    """With a `heap`, the child's allocations are served from it."""
+
+    def __init__(self, space: Space, *, heap: Heap | None = None, linkage: Linkage | None = None) -> None:
         self.space, slots, threads = space, [], thread_count()
+        self.library = heap and Library(space, heap)
         for address, name in space.stubs.items():
             name = plain_name(name)
             code, target = ADAPTERS.get(name, (JUMP, name) if name in HOST_FUNCTIONS else (TRAP, None))
@@ -50,15 +85,39 @@ class Native:
             if target:
                 slots.append((space.offset(address + SLOT), target))
         stacks_and_interpreter = (threads + 1) * 256 * limits.MIB
-        plan = {
+        plan: dict[str, Any] = {
             "mode": "native",
             "file": space.file.fileno(),
             "regions": [astuple(region) for region in space.regions],
             "slots": slots,
             "threads": threads,
             "memory": len(space.bytes) + limits.HEAP_SIZE.maximum + stacks_and_interpreter,
+            "forwarded": {name: FORWARDED + index for index, name in enumerate(ALLOCATION) if heap},
         }
+        if linkage is not None:
+            files = [linkage.path, *linkage.siblings]
+            plan["readable"] = [*map(str, files), *filter(os.path.exists, SYSTEM_FILES)]
+            plan["memory"] += sum(file.stat().st_size for file in files) + sum(
+                len(s.data) for s in space.image.segments
+            )
         self.process = Process(plan, (space.file.fileno(),))
+        if linkage is not None:
+            self._open(linkage)
+
+    def _open(self, linkage: Linkage) -> None:
+        request = {
+            "paths": [str(path) for path in (linkage.path, *linkage.siblings)],
+            "base": self.space.image.base,
+            "names": list(linkage.names.items()),
+            "provided": linkage.provided,
+        }
+        try:
+            if self.process.ask(request, limits.PROBE_SECONDS)[0]:
+                raise RunError(f"It cannot open {linkage.path.name} here, as when a library that it needs is missing.")
+            self.execute([Step(entry) for entry in linkage.setup], limits.PROBE_SECONDS)
+        except BaseException:
+            self.close()
+            raise
 
     def abort(self) -> None:
         self.process.abort()
@@ -66,10 +125,16 @@ class Native:
     def close(self) -> None:
         self.process.close()
 
-    def execute(self, steps: Sequence[Step], seconds: limits.Limit = limits.NATIVE_SECONDS) -> None:
-        status, counter, address = self.process.ask(steps, seconds)
+    def execute(self, steps: Sequence[Step], seconds: limits.Limit = limits.NATIVE_SECONDS) -> int:
+        status, first, second = self.process.ask([Step(*step) for step in steps], seconds)
+        while self.library and 0 <= status - FORWARDED < len(ALLOCATION):
+            registers = _Forwarded((first, second))
+            self.library.serve(ALLOCATION[status - FORWARDED], cast(Registers, registers))
+            self.process.send(b"%d\n" % registers.result)
+            status, first, second = self.process.layout.unpack(self.process.receive(self.process.layout.size))
         if status:
-            raise self._failure(status, counter, address)
+            raise self._failure(status, first, second)
+        return first
 
     def _failure(self, status: int, counter: int, address: int) -> BtdsecError:
         image, name = self.space.image, self.space.stubs.get(counter)

@@ -76,7 +76,7 @@ class Placement:
         for segment, start in zip(frame.memory, starts, strict=True):
             words = np.pad(segment.data, (0, -len(segment.data) % self.width)).view(f"<u{self.width}")
             space.write(start, np.array([translate(word) for word in words.tolist()], words.dtype))
-        return frame.entry, tuple(map(translate, frame.arguments))
+        return Step(frame.entry, tuple(map(translate, frame.arguments)))
 
 
 def _fixed(call: Call) -> Iterator[Span]:

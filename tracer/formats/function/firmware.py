@@ -14,10 +14,15 @@ import numpy as np
 from btdsec.tracer import limits
 from btdsec.tracer.errors import BtdsecError, InputError, UnsupportedError
 from btdsec.tracer.formats.elf import Elf
-from btdsec.tracer.formats.function.plain import Signature, entry_named, load_with_weights, program_of, signature_of
+from btdsec.tracer.formats.entries import entry_named
+from btdsec.tracer.formats.function import fillers
+from btdsec.tracer.formats.function.calling import Arguments
+from btdsec.tracer.formats.function.plain import arguments_of, load_with_weights, program_of
 from btdsec.tracer.formats.function.routines import with_routines
+from btdsec.tracer.formats.function.signature import Signature, signature_of
 from btdsec.tracer.formats.function.statics import static_signature
 from btdsec.tracer.formats.quantised import refuse_quantised_code
+from btdsec.tracer.formats.startup import started
 from btdsec.tracer.instructions import FLOAT_PRODUCT, FLOWS, Function, decode, explore, target_of
 from btdsec.tracer.memory import is_code, segment_at
 from btdsec.tracer.program import RESERVED, Image, Program, Segment
@@ -119,18 +124,18 @@ def _signatures(graph: CallGraph, image: Image, entry: int) -> Iterator[Signatur
     for count in range(len(constants), -1, -1):
         for kept in combinations(constants, count):
             with suppress(BtdsecError if count else ()):  # type: ignore[arg-type]
-                yield signature_of(image, entry, {i: constants[i] for i in kept})
+                yield signature_of(image, entry, Arguments({i: constants[i] for i in kept}))
     with suppress(BtdsecError):
         yield static_signature(image, entry, graph.elf.cleared)
 
 
-def _resolve(graph: CallGraph, entry: int) -> tuple[Image, Signature]:
-    image, tried = with_routines(graph.elf.image, entry), []
+def _resolve(graph: CallGraph, image: Image, entry: int) -> Signature:
+    tried = []
     for signature in _signatures(graph, image, entry):
         if signature.inputs and signature.outputs:
-            return image, signature
+            return signature
         tried.append(signature)
-    return image, tried[0]
+    return tried[0]
 
 
 def _search(graph: CallGraph) -> dict[int, tuple[Image, Signature]]:
@@ -144,7 +149,8 @@ def _search(graph: CallGraph) -> dict[int, tuple[Image, Signature]]:
         wraps = any(graph.reach(callee) == graph.reach(entry) for callee in graph.callees(entry))
         if not wraps and graph.functions[entry].returns:
             with suppress(BtdsecError):
-                image, signature = _resolve(graph, entry)
+                image = with_routines(graph.elf.image, entry)
+                signature = _resolve(graph, image, entry)
                 if signature.inputs and signature.outputs:
                     found[entry] = image, signature
                     continue
@@ -166,12 +172,18 @@ def _with_heap(image: Image) -> Image:
 
 
 def load(elf: Elf, target: Target) -> Program:
-    elf = replace(elf, image=_with_heap(elf.image))
+    elf = started(replace(elf, image=_with_heap(elf.image)), target.setup or ())
     graph = CallGraph(elf)
     if target.entry is not None:
         entry = entry_named(elf, target.entry)
         refuse_quantised_code(elf.image, [entry])
-        image, signature = _resolve(graph, entry)
+        image = with_routines(elf.image, entry)
+        if target.call is None or target.weights is not None:
+            signature = _resolve(graph, image, entry)
+        else:
+            signature = signature_of(image, entry, arguments_of(target, image))
+    elif target.call is not None:
+        raise InputError("target.call gives the arguments of one function. Name that with target.entry.")
     else:
         found = _search(graph)
         refuse_quantised_code(elf.image, list(found) or list(graph.functions))
@@ -186,6 +198,9 @@ def load(elf: Elf, target: Target) -> Program:
             )
             raise InputError(f"Several functions could be the network: {', '.join(rows)}. Choose with target.entry.")
         ((image, signature),) = found.values()
+    if target.setup != ():
+        names = {start: f"{start & -2:#x}" for start in graph.functions}
+        image = replace(image, unknown=(*image.unknown, *fillers.named_by(elf, signature.entry, names)))
     if target.weights is not None:
-        return load_with_weights(target, FORMAT, image, signature.entry, target.weights)
-    return program_of(target, FORMAT, image, signature)
+        return load_with_weights(elf, target, FORMAT, image, signature.entry, target.weights)
+    return program_of(elf, target, FORMAT, image, signature)

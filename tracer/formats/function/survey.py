@@ -9,11 +9,12 @@ import numpy as np
 import unicorn as uc
 
 from btdsec.tracer import limits
+from btdsec.tracer.formats.function.calling import Arguments
 from btdsec.tracer.memory import PAGE, AddressSpace, align
 from btdsec.tracer.program import Image
 from btdsec.tracer.runners.choice import Engine
 from btdsec.tracer.runners.emulator import CONVENTIONS, Emulator
-from btdsec.tracer.runners.machine import AccessError, Machine
+from btdsec.tracer.runners.machine import AccessError, Machine, Step
 from btdsec.tracer.runners.space import READ, WRITE
 
 ALIGNMENT = 64
@@ -47,12 +48,15 @@ def gaps(written: list[range], size: int) -> list[range]:
 
 
 class Survey:
-    def __init__(self, image: Image, entry: int, given: Mapping[int, int]) -> None:
+    def __init__(self, image: Image, entry: int, arguments: Arguments) -> None:
         self.entry, self.size = entry, 64 * limits.MIB if image.isa == "arm" else 512 * limits.MIB
-        addresses, count = AddressSpace(image), min(len(CONVENTIONS[image.isa].arguments), 6)
+        addresses, given, self.floats = AddressSpace(image), arguments.given, arguments.floats
+        registers = min(len(CONVENTIONS[image.isa].arguments), 6)
+        count = registers if arguments.roles is None else len(given) + len(arguments.roles)
         self.areas = {i: addresses.allocate(self.size) for i in range(count) if i not in given}
         self.arguments = tuple({**self.areas, **given}[i] for i in range(count))
-        self.engine = Engine(image, [entry])
+        self.spare = addresses.allocate(PAGE)
+        self.engine = Engine(image, [entry], keeps_heap=True)
         self.space = self.engine.space(
             addresses, [(range(a, a + self.size), READ | WRITE) for a in self.areas.values()]
         )
@@ -71,11 +75,15 @@ class Survey:
         dtypes = {0: self.indices}
         return {i: Use(at, read[i], written[i], dtypes.get(i) or np.dtype("f4")) for i, at in self.areas.items()}
 
+    def wrote_statics(self) -> bool:
+        segments = (segment for segment in self.space.image.segments if segment.writable)
+        return not all(np.array_equal(s.data, self.space.view(s.address, len(s.data))) for s in segments)
+
     def _run(self, moved: Mapping[int, int] | None = None) -> None:
         self.machine = self.machine or self.engine.start(self.space)
         arguments = tuple((moved or {}).get(i, argument) for i, argument in enumerate(self.arguments))
         try:
-            self.machine.execute([(self.entry, arguments)], self.engine.probe_seconds)
+            self.machine.execute([Step.of(self.entry, arguments, self.floats)], self.engine.probe_seconds)
         except AccessError:
             if not isinstance(self.machine, Emulator):
                 self.machine.close()

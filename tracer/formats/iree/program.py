@@ -36,7 +36,7 @@ def load(target: Target, data: np.ndarray) -> Program:
         source, results = _record(module, device, target)
         if len(device.libraries) != 1:
             raise UnsupportedError(f"{target.path} has {len(device.libraries)} kernel libraries. Link them into one.")
-        return Builder(load_elf(target.path, device.libraries[0])).program(device.commands, source, results)
+        return Builder(load_elf(target.path, device.libraries[0], alone=True)).program(device.commands, source, results)
     except (TypeError, LookupError, ValueError, AttributeError, ArithmeticError, RuntimeError, struct.error) as cause:
         # Bytecode is untyped, so damage shows as an operation that gets the wrong operands.
         raise Reader(data, str(target.path)).damaged(

@@ -24,6 +24,7 @@ from btdsec.tracer.instructions import has_vex
 from btdsec.tracer.memory import bytes_from, without
 from btdsec.tracer.program import Image, Program, View
 from btdsec.tracer.runners.emulator import Emulator
+from btdsec.tracer.runners.machine import Step
 from btdsec.tracer.target import Target
 
 MODULES, LOOKUP = "__tvm_dev_mblob", "_lookup_linked_param"
@@ -90,7 +91,8 @@ def _looked_up(elf: Elf, graph: Graph) -> Parameters:
         for node in (node for node in graph.nodes if node.function is None):
             entry = graph.entries[node.outputs[0]]
             emulator.space.write(at, struct.pack("<Q24x", entry.storage % 2**64))
-            emulator.execute([(elf.functions[LOOKUP], (at, at + 8, 1, at + 16, at + 24, 0))], limits.PROBE_SECONDS)
+            step = Step(elf.functions[LOOKUP], (at, at + 8, 1, at + 16, at + 24, 0))
+            emulator.execute([step], limits.PROBE_SECONDS)
             if address := emulator.space.integer(at + 16, emulator.width):
                 reader = Reader(bytes_from(elf.image, address), str(elf.path))
                 data = reader.take(math.prod(entry.shape) * entry.dtype.itemsize)

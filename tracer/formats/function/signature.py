@@ -1,0 +1,79 @@
+"""How to call a function of pointers, and where its tensors then lie."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+
+from btdsec.tracer.errors import InputError, UnsupportedError
+from btdsec.tracer.formats.function.calling import INPUT, OUTPUT, Arguments
+from btdsec.tracer.formats.function.survey import Survey, Use
+from btdsec.tracer.formats.tensors import FLOAT
+from btdsec.tracer.instructions import explore
+from btdsec.tracer.program import Image
+from btdsec.tracer.runners.machine import Step
+
+
+@dataclass(frozen=True)
+class Signature:
+    entry: int
+    arguments: tuple[int, ...]
+    inputs: list[range]
+    outputs: list[range]
+    scratch: list[range]
+    dtype: np.dtype = FLOAT
+    shared: bool = False  # inputs and outputs lie behind one pointer, as in a Glow bundle
+    floats: tuple[np.floating, ...] = ()
+    unused: tuple[int, ...] = ()  # the positions of the pointers that it was given and never followed
+    spare: int = 0  # an address that is free for a returned float
+    result: int = 0  # that address, if the float is an output
+    writes_statics: bool = True
+
+    @property
+    def step(self) -> Step:
+        return Step.of(self.entry, self.arguments, self.floats, self.result)
+
+
+def _placed(use: Use, spans: list[range]) -> list[range]:
+    return [range(use.address + span.start, use.address + span.stop) for span in spans]
+
+
+def _whole(use: Use) -> list[range]:
+    return _placed(use, [range(max(span.stop for span in (*use.read, *use.written)))])
+
+
+def signature_of(image: Image, entry: int, arguments: Arguments) -> Signature:
+    function = explore(image, entry)
+    if function.loops and not function.returns:
+        raise UnsupportedError(f"The function at {entry - image.base:#x} is an endless loop. Check target.entry.")
+    with closing(Survey(image, entry, arguments)) as survey:
+        uses, writes_statics = survey.uses(), survey.wrote_statics()
+    if arguments.roles is None:
+        # Scratch memory has holes that a vector load may touch, so only the first mixed area can hold the ports.
+        mixed = [use for use in uses.values() if use.read and use.written][:1]
+        if any(use.read and not use.written for i, use in uses.items() if i):
+            mixed = []
+        sources = [use for use in uses.values() if use in mixed or not use.written]
+        sinks = mixed or [use for use in uses.values() if use.written]
+    else:
+        sources, sinks = ([uses[i] for i, own in arguments.roles.items() if own == role] for role in (INPUT, OUTPUT))
+        mixed = [] if sinks else [use for use in sources if use.written]
+        if not all(use.written for use in sinks) or (sinks and sources[0].written):
+            fault = f"writes to its {INPUT}" if sources[0].written else f"writes nothing to an {OUTPUT}"
+            raise InputError(f"The function at {entry - image.base:#x} {fault}. Check the arguments in target.call.")
+        sinks = sinks or mixed
+    return Signature(
+        entry,
+        survey.arguments,
+        inputs=[span for use in sources for span in _placed(use, use.read)],
+        outputs=[span for use in sinks for span in (_placed(use, use.written) if mixed else _whole(use))],
+        scratch=[span for use in uses.values() if use.written and use not in sinks for span in _whole(use)],
+        dtype=next((use.dtype for use in sources if use.read), FLOAT),
+        shared=bool(mixed),
+        floats=arguments.floats,
+        unused=tuple(i for i, use in uses.items() if arguments.roles is None and not (use.read or use.written)),
+        spare=survey.spare,
+        writes_statics=writes_statics,
+    )

@@ -1,0 +1,91 @@
+"""Runs what comes before a file's first use: its resolvers, its constructors, and the user's set-up functions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from btdsec.tracer.errors import BtdsecError, InputError, LimitError, RunError, UnsupportedError
+from btdsec.tracer.formats.elf import Elf
+from btdsec.tracer.formats.entries import entry_named
+from btdsec.tracer.formats.reader import printable
+from btdsec.tracer.memory import changed_words, pointer_size
+from btdsec.tracer.program import Image, Isa, Unknown
+from btdsec.tracer.references import references
+from btdsec.tracer.runners.machine import Step
+from btdsec.tracer.runners.rehearsal import Rehearsal
+
+# What a resolver is told of the processor: floating point and NEON. On x86-64 it asks the processor itself.
+CAPABILITIES: dict[Isa, int] = {"x86-64": 0, "aarch64": 0x3, "arm": 0x3040}
+# A set-up function must leave the same memory whichever of these is in each register: an integer and a float's bits.
+JUNK = ((0, 0), (1, 0x3F80_0000), (0x5A5A_5A58, 0xC049_0FDB))
+
+
+def started(elf: Elf, setup: Sequence[str | int] = ()) -> Elf:
+    """The file as a program finds it after opening it and calling `setup`."""
+    loaded = elf.image
+    if elf.indirect or elf.resolved_late or elf.constructors:
+        late = (elf.functions[name] for name in elf.resolved_late)
+        with Rehearsal(loaded, [*elf.constructors, *late, *(row.resolver for row in elf.indirect)]) as rehearsal:
+            elf, unbound = _bound(elf, rehearsal)
+            unknown = (*loaded.unknown, *unbound, *_construct(elf, rehearsal))
+            elf = replace(elf, image=replace(rehearsal.snapshot(), unknown=unknown))
+    for name in setup:
+        entry = entry_named(elf, name, "target.setup")
+        elf = replace(elf, image=_set_up(elf.image, entry, printable(str(name))), setup=(*elf.setup, entry))
+    return replace(elf, initialised=changed_words(loaded, elf.image))
+
+
+def _bound(elf: Elf, rehearsal: Rehearsal) -> tuple[Elf, list[Unknown]]:
+    """The file with the functions that its resolvers choose, and the pointers that could not be resolved."""
+    width, hints, unbound = pointer_size(elf.image.isa), (CAPABILITIES[elf.image.isa], 0), []
+    for place, resolver, addend in elf.indirect:
+        try:
+            address = rehearsal.call(Step(resolver, hints)) + addend
+        except (RunError, UnsupportedError) as cause:
+            refusal = UnsupportedError(f"The binary chooses a function as it is loaded, which failed. {cause}")
+            unbound.append(Unknown((range(place, place + width),), refusal))
+        else:
+            rehearsal.space.write(place, (address % (1 << 8 * width)).to_bytes(width, "little"))
+    chosen = {name: rehearsal.call(Step(elf.functions[name], hints)) for name in elf.resolved_late}
+    return replace(elf, functions=elf.functions | chosen, symbols=elf.symbols | chosen), unbound
+
+
+def _construct(elf: Elf, rehearsal: Rehearsal) -> list[Unknown]:
+    """Run the constructors. What one that cannot finish would have filled is unknown."""
+    unknown = []
+    for entry in elf.constructors:
+        try:
+            rehearsal.call(Step(entry, (0, 0, 0)))
+        except (RunError, UnsupportedError) as cause:
+            refusal = UnsupportedError(
+                f"The network reads memory that the constructor at {entry - elf.image.base:#x} fills, "
+                f"and that constructor cannot run here. {cause}"
+            )
+            unknown.append(Unknown(around(references(elf.image, entry, elf.relocated).variables), refusal))
+        except LimitError as cause:
+            raise LimitError(f"The constructor at {entry - elf.image.base:#x} does not finish. {cause}") from cause
+    return unknown
+
+
+def around(addresses: set[int]) -> tuple[range, ...]:
+    """The words that code may mean by these addresses: a loop may start a word before an array."""
+    return tuple(range(address & -4, (address & -4) + 8) for address in sorted(addresses))
+
+
+def _set_up(image: Image, entry: int, name: str) -> Image:
+    results: list[Image] = []
+    for number, bits in JUNK:
+        with Rehearsal(image, [entry]) as rehearsal:
+            try:
+                rehearsal.call(Step(entry, (number,) * 4, (bits,) * 4))
+            except BtdsecError as cause:
+                raise type(cause)(f"target.setup={name} failed. It is called without arguments. {cause}") from cause
+            results.append(rehearsal.snapshot())
+    if any(np.size(changed_words(results[0], other)) for other in results[1:]):
+        raise InputError(
+            f"target.setup={name} reads an argument, and none can be given. Name a function that has none."
+        )
+    return results[0]
