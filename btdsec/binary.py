@@ -15,6 +15,7 @@ from typing import Any, Self
 import numpy as np
 
 from btdsec.graph.ir import Graph, Shape
+from btdsec.raising.inlined import check_call
 from btdsec.run_folder import Location
 from btdsec.tracer import formats, runners
 from btdsec.tracer.errors import InputError
@@ -168,7 +169,7 @@ class Binary:
 def open_binary(path: Location, **target: Any) -> Binary:
     """The confined binary alone, without decompiling it. The keywords are those of `decompile`'s target."""
     binary = Binary(make_target(path, **target))
-    _ = binary.program  # a file that cannot be loaded fails here, not at the first query
+    check_call(binary.program)  # so a file that cannot be loaded or called fails here, not at the first query
     return binary
 
 

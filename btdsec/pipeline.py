@@ -15,11 +15,20 @@ from btdsec.raising.network import raise_network
 from btdsec.raising.result import Raised
 from btdsec.recovered import Recovered
 from btdsec.report import stamped, write_report
-from btdsec.report.record import describe_kernels, describe_model, describe_verification
+from btdsec.report.record import describe_kernels, describe_model, describe_stored, describe_verification
 from btdsec.run_folder import Location, check_free, staged
 from btdsec.tracer import provenance
-from btdsec.tracer.errors import BtdsecError, UnsupportedError, VerificationError
-from btdsec.verification import Verification, check_kernels, check_network, without_overflows
+from btdsec.tracer.errors import (
+    BtdsecError,
+    LimitError,
+    SpecialCaseError,
+    StateError,
+    UnsupportedError,
+    VerificationError,
+)
+from btdsec.tracer.program import Program
+from btdsec.tracer.runners import Runner
+from btdsec.verification import Verification, answers_alike, check_kernels, check_network, without_overflows
 from btdsec.verification.observations import Observation, Observer
 
 log = logging.getLogger(__name__)
@@ -90,21 +99,47 @@ def _recover(binary: Binary) -> tuple[Graph, Verification, dict[str, Any]]:
             facts = {"target": binary.target, "provenance": [vars(found) for found in provenance.describe(program)]}
             kernels = describe_kernels(raised)
         with stage("verify", f"Verifying against the binary ({runner.name})"):
-            observations = observer.results(raised.graph) if complete else _partial_results(observer, raised)
-            checks = check_kernels(raised, observations)
-            whole = check_network(network, observations) if complete else ()
-            whole = without_overflows(whole, raised.graph, observations)
-            verification = Verification(raised.kernels, checks, whole, runner.name, program.inlined)
+            verification = _verify(raised, network, observer, program, runner)
     verified = describe_verification(verification)
     report = {
         "verdict": verified["summary"],
         **facts,
-        "model": describe_model(network),
+        "model": describe_model(network) | {"stored": describe_stored(raised)},
         "verification": verified,
         "kernels": [row | verification.of_kernel(index) for index, row in enumerate(kernels)],
         "seconds": seconds,
     }
     return network, verification, stamped(report)
+
+
+def _verify(raised: Raised, network: Graph, observer: Observer, program: Program, runner: Runner) -> Verification:
+    if any(kernel.failure for kernel in raised.kernels):
+        checks = check_kernels(raised, _partial_results(observer, raised))
+        return Verification(raised.kernels, checks, (), runner.name, program.inlined)
+    observations = observer.results(raised.graph) + observer.on_constants(raised.compared)
+    whole = without_overflows(check_network(network, observations), raised.graph, observations)
+    return Verification(
+        raised.kernels,
+        check_kernels(raised, observations),
+        whole,
+        runner.name,
+        program.inlined,
+        constant=answers_alike(observations),
+        found=None if all(difference.passed for difference in whole) else _search(raised),
+        caveats=raised.caveats,
+    )
+
+
+def _search(raised: Raised) -> SpecialCaseError | StateError | None:
+    """The cause of a difference, if it is one element that the code treats unlike the rest."""
+    for search in raised.searches:
+        try:
+            search()
+        except (SpecialCaseError, StateError) as found:
+            return found
+        except LimitError:
+            continue
+    return None
 
 
 def _simplified(graph: Graph) -> Graph:
@@ -129,5 +164,8 @@ def _fail(verification: Verification, report: dict[str, Any], folder: Location |
         with staged(folder, overwrite) as stage:
             write_report(stage, report)
         advice = f"Every kernel is listed in report.html in {folder}."
+    message, refusal = f"{report['verdict']} {advice}", verification.refusal
+    if isinstance(refusal, SpecialCaseError):
+        raise SpecialCaseError(message, refusal.cases)
     error = UnsupportedError if any(kernel.failure for kernel in verification.kernels) else VerificationError
-    raise error(f"{report['verdict']} {advice}")
+    raise (StateError if refusal else error)(message)

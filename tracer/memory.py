@@ -51,7 +51,10 @@ def without(image: Image, hole: range) -> Image:
     for segment in image.segments:
         before = segment.data[: max(hole.start - segment.address, 0)]
         after = segment.data[max(hole.stop - segment.address, 0) :]
-        segments += [replace(segment, data=before), replace(segment, address=segment.end - len(after), data=after)]
+        segments += [
+            replace(segment, data=before),
+            replace(segment, address=segment.end - len(after), data=after, source=None),
+        ]
     return replace(image, segments=tuple(segment for segment in segments if len(segment.data)))
 
 
@@ -92,6 +95,20 @@ def merge(spans: Iterable[range], unit: int = PAGE) -> list[range]:
             start, stop = merged[-1].start, max(stop, merged.pop().stop)
         merged.append(range(start, stop))
     return merged
+
+
+class Spans:
+    """A set of addresses."""
+
+    def __init__(self, spans: Iterable[range]) -> None:
+        self._edges = np.array([edge for span in merge(spans, 1) for edge in (span.start, span.stop)], np.int64)
+
+    def holds(self, addresses: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self._edges, addresses, "right") % 2 == 1
+
+    def overlaps(self, span: range) -> bool:
+        first, last = np.searchsorted(self._edges, [span.start, span.stop - 1], "right")
+        return bool(first % 2 or first != last)
 
 
 class AddressSpace:

@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from btdsec.tracer.errors import BtdsecError
+from btdsec.tracer.errors import InputError
 
 Isa = Literal["x86-64", "aarch64", "arm"]
 
@@ -23,6 +23,7 @@ class Segment:
     data: np.ndarray  # uint8, relocated, zero-filled up to its size in memory
     writable: bool = False
     executable: bool = False
+    source: np.ndarray | None = None  # the file's own bytes, where `data` may be a copy of them
 
     @property
     def end(self) -> int:
@@ -34,7 +35,7 @@ class Unknown:
     """Memory whose contents btdsec cannot know. If it can reach an output, `refusal` is raised."""
 
     spans: tuple[range, ...]
-    refusal: BtdsecError
+    refusal: InputError
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,4 +140,3 @@ class Program:
     companions: dict[str, Path] = field(default_factory=dict)
     launch: Launch | None = None  # the call can only be made inside this running executable
     linkage: Linkage | None = None
-    caveats: tuple[str, ...] = ()  # sentences about what the binary does beyond this program

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
 
 from btdsec.graph.ir import FLOAT, Graph, Tensor, reshape
-from btdsec.raising import arrangements, shapes
+from btdsec.raising import arrangements, caveats, shapes
+from btdsec.raising.audit import Audit
 from btdsec.raising.field import Mismatch
-from btdsec.raising.kernel import Explanation, Output
+from btdsec.raising.kernel import Explanation
 from btdsec.raising.layout import Layout
-from btdsec.raising.result import Kernel, Placed, Raised, sources_of
+from btdsec.raising.result import Kernel, Placed, Raised, refusal_of, sources_of
 from btdsec.raising.scope import Region
-from btdsec.tracer.errors import LimitError, UnsupportedError
-from btdsec.tracer.program import Buffer, Program
+from btdsec.tracer import stored
+from btdsec.tracer.errors import LimitError, SpecialCaseError, StateError, UnsupportedError
+from btdsec.tracer.program import Buffer, Call, Program
 from btdsec.tracer.summary import summarise
 from btdsec.tracer.summary.dag import ALIASES
 from btdsec.tracer.summary.stages import Stage
@@ -22,19 +25,31 @@ from btdsec.tracer.summary.stages import Stage
 MAX_RESTARTS = 3
 
 
+def _spans(call: Call) -> list[range]:
+    """Of its input, and then of its outputs."""
+    pairs = zip(call.frame.addresses, (*call.inputs, *call.outputs), strict=True)
+    return [range(at, at + view.buffer.size * view.buffer.dtype.itemsize) for at, view in pairs]
+
+
+def check_call(program: Program) -> None:
+    """Refuse a function that reads an argument or memory that nobody gave it, since its runs would mean nothing."""
+    if program.inlined and program.calls[0].frame.unspecified is not None:
+        source, *outputs = _spans(program.calls[0])
+        with suppress(UnsupportedError, LimitError):
+            summarise(program.image, program.calls[0].frame, (source,)).account_for(outputs)
+
+
 class _Function:
     def __init__(self, program: Program) -> None:
         (self.call,), self.program = program.calls, program
-        views = (*self.call.inputs, *self.call.outputs)
-        spans = [
-            range(at, at + v.buffer.size * v.buffer.dtype.itemsize)
-            for at, v in zip(self.call.frame.addresses, views, strict=True)
-        ]
-        self.input = spans[0]
+        self.input, *self.outputs = _spans(self.call)
         try:
             self.summary = summarise(program.image, self.call.frame, (self.input,))
-            self.stages = self.summary.stages(self.input, spans[1:])
+            self.stages = self.summary.stages(self.input, self.outputs)
+            self.summary.account_for(self.outputs)
         except (UnsupportedError, LimitError) as error:
+            if refusal_of(error):
+                raise
             where = self.call.frame.entry - program.image.base
             raise type(error)(f"The function at {where:#x} cannot be recovered: {error}. Check target.entry.") from None
 
@@ -47,13 +62,17 @@ class _Function:
         outputs = {
             stage: view for stage, view in zip(self.stages[-len(self.call.outputs) :], self.call.outputs, strict=True)
         }
-        kernels = []
+        kernels, audits = [], []
         for number, stage in enumerate(self.stages, 1):
             own = outputs[stage].buffer if stage in outputs else Buffer(len(stage.addresses), FLOAT)
-            kernel, reread = self._kernel(stage, own, regions, aliases)
+            audit = Audit(
+                self.summary, stage.addresses, [*regions], self.summary.memory, until=stage.time, aliases=aliases.copy()
+            )
+            kernel, reread = self._kernel(stage, own, regions, audit)
             if not final and (better := arrangements.for_network_input(regions[0].placed, reread)):
                 return better
             kernels.append(kernel)
+            audits += [] if kernel.failure else [audit]
             aliases[stage.stores] = number * ALIASES
             addresses = number * ALIASES + stage.addresses
             regions.append(Region(int(addresses[0]), kernel.outputs[0], addresses))
@@ -62,29 +81,52 @@ class _Function:
             placed = kernel.outputs[0]
             shape = placed.layout.digits if view.shape is None else arrangements.without_batch(view.shape)
             results.append(reshape(placed.layout.stored(placed.tensor), (1, *shape)))
-        return Raised(Graph((source,), tuple(results)), tuple(kernels))
+        notes = caveats.of_nan_tests(self.summary.nan_tests())
+        if self.call.frame.unspecified is not None:
+            notes += caveats.of_returned(self.program.image, self.call.frame, self.summary)
+        return Raised(
+            Graph((source,), tuple(results)),
+            tuple(kernels),
+            tuple(notes),
+            frozenset(number for audit in audits for number in audit.compared),
+            tuple(stored.at_addresses(self.program, self.summary.constants_read(self.outputs))),
+            tuple(audit.search for audit in audits),
+        )
 
     def _kernel(
-        self, stage: Stage, buffer: Buffer, regions: list[Region], aliases: np.ndarray
+        self, stage: Stage, buffer: Buffer, regions: list[Region], audit: Audit
     ) -> tuple[Kernel, list[tuple[Placed, Layout]]]:
-        output = Output(
-            self.summary, stage.addresses.take, regions, self.summary.memory, until=stage.time, aliases=aliases
-        )
+        refusal = None
         try:
-            found, failure = output.explain(partial(shapes.hypotheses, regions, buffer.size)), None
+            found, failure = audit.explain(partial(shapes.hypotheses, regions, buffer.size)), None
         except (Mismatch, UnsupportedError, LimitError) as error:
             unknown = Tensor("Unknown", (regions[-1].placed.tensor,), (1, buffer.size))
             found, failure = Explanation(unknown, Layout.plain((buffer.size,)), tuple(regions)), str(error)
+            refusal = refusal_of(error)
         placed = Placed(buffer, found.tensor, found.layout)
         pairs = zip(regions, found.regions, strict=True)
         reread = [(old.placed, new.placed.layout) for old, new in pairs if old.placed.layout != new.placed.layout]
         inputs = sources_of(placed.tensor, {region.placed.tensor: region.placed for region in regions})
         address = int(self.summary.where(stage.address or self.call.frame.entry), 16)
-        return Kernel(address, inputs, (placed,), failure=failure), reread
+        return Kernel(
+            address, inputs, (placed,), failure=failure, refusal=refusal, special_cases=tuple(audit.recovered)
+        ), reread
+
+
+def _refused(program: Program, refusal: SpecialCaseError | StateError) -> Raised:
+    """The whole function as one kernel that was not recovered, so that the report can say why."""
+    source = Tensor("Input", (), (1, program.inputs[0].buffer.size), {}, program.inputs[0].buffer.dtype)
+    outputs = tuple(Tensor("Unknown", (source,), (1, view.buffer.size)) for view in program.outputs)
+    address = program.calls[0].frame.entry - program.image.base
+    return Raised(Graph((source,), outputs), (Kernel(address, (), (), failure=str(refusal), refusal=refusal),))
 
 
 def raise_inlined(program: Program) -> Raised:
-    function, view = _Function(program), program.inputs[0]
+    view = program.inputs[0]
+    try:
+        function = _Function(program)
+    except (SpecialCaseError, StateError) as refusal:
+        return _refused(program, refusal)
     shape = (view.buffer.size,) if view.shape is None else arrangements.without_batch(view.shape)
     result: Raised | Layout = Layout.plain(shape)
     restarts = 0 if view.shape is None else MAX_RESTARTS

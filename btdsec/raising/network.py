@@ -10,18 +10,20 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from btdsec.graph.ir import FLOAT, Graph, Shape, Tensor, reshape
-from btdsec.raising import arrangements
+from btdsec.raising import arrangements, caveats
+from btdsec.raising.audit import Audit
 from btdsec.raising.elements import Elements
 from btdsec.raising.field import Mismatch
 from btdsec.raising.indices import on_indices
 from btdsec.raising.inlined import raise_inlined
-from btdsec.raising.kernel import Hypothesis, Output
+from btdsec.raising.kernel import Hypothesis
 from btdsec.raising.layout import Layout
 from btdsec.raising.probing.copies import Copy
 from btdsec.raising.probing.identify import identify
 from btdsec.raising.probing.probe import Probe
-from btdsec.raising.result import Kernel, Placed, Raised
+from btdsec.raising.result import Kernel, Placed, Raised, refusal_of
 from btdsec.raising.scope import Region
+from btdsec.tracer import stored
 from btdsec.tracer.errors import LimitError, RunError, UnsupportedError
 from btdsec.tracer.program import Buffer, Call, Program, Segment, View
 from btdsec.tracer.runners import Runner
@@ -50,6 +52,9 @@ class _Network:
         self.program, self.runner = program, runner
         self.placed: dict[Buffer, Placed] = {view.buffer: _source("Input", view) for view in program.inputs}
         self._summary = lru_cache(SUMMARIES_KEPT)(partial(summarise, program.image))
+        self.compared: set[float] = set()
+        self.nan_tests: dict[str, None] = {}
+        self._special_cases: list[dict[str, str]] = []  # of the current kernel
 
     def _contents(self, buffer: Buffer) -> np.ndarray:
         return self.runner.constants()[buffer] if buffer.data is None else buffer.data
@@ -67,20 +72,19 @@ class _Network:
             if integers
             else [("summary", self._summarised), *[("probes", self._probed)] * floats]
         )
-        reasons, address = [], call.frame.entry - self.program.image.base
+        reasons, address, refusal = [], call.frame.entry - self.program.image.base, None
         for method, way in ways:
+            self._special_cases = []
             try:
                 outputs = tuple(way(call, position) for position in range(len(call.outputs)))
             except (Mismatch, UnsupportedError, LimitError, RunError) as error:
                 reasons.append(str(error).rstrip("."))
+                if refusal := refusal_of(error):  # probing would pass over it
+                    break
             else:
-                kernel = Kernel(address, inputs, outputs, method)
-                break
-        else:
-            outputs = tuple(_source("Unknown", view, tuple(x.tensor for x in inputs)) for view in call.outputs)
-            kernel = Kernel(address, inputs, outputs, ways[0][0], ". Running it did not help: ".join(reasons))
-        self.placed |= {placed.buffer: placed for placed in kernel.outputs}
-        return kernel
+                return Kernel(address, inputs, outputs, method, special_cases=tuple(self._special_cases))
+        outputs = tuple(_source("Unknown", view, tuple(x.tensor for x in inputs)) for view in call.outputs)
+        return Kernel(address, inputs, outputs, ways[0][0], ". Running it did not help: ".join(reasons), refusal)
 
     def _run(self, call: Call, position: int, varying: Sequence[View], contents: Sequence[np.ndarray]) -> np.ndarray:
         given = {view.buffer: array for view, array in zip(varying, contents, strict=True)}
@@ -133,9 +137,12 @@ class _Network:
                 yield [(regions, layout) for layout in layouts]
 
         address = call.frame.addresses[len(call.inputs) + position]
-        found = Output(
-            summary, lambda offsets: address + 4 * offsets, [options[0] for options in readings], constants
-        ).explain(rounds)
+        addresses = address + 4 * np.arange(output.buffer.size)
+        audit = Audit(summary, addresses, [options[0] for options in readings], constants)
+        found = audit.explain(rounds)
+        self.compared |= audit.compared
+        self.nan_tests |= dict.fromkeys(summary.nan_tests())
+        self._special_cases += audit.recovered
         return Placed(output.buffer, found.tensor, found.layout)
 
     def stored(self, view: View) -> Tensor:
@@ -159,4 +166,7 @@ def raise_network(program: Program, runner: Runner) -> Raised:
         log.debug("kernel %d of %d", number, len(program.calls))
         if kernel := network.kernel(call):
             kernels.append(kernel)
-    return Raised(Graph(inputs, tuple(network.stored(view) for view in program.outputs)), tuple(kernels))
+            network.placed |= {placed.buffer: placed for placed in kernel.outputs}
+    graph = Graph(inputs, tuple(network.stored(view) for view in program.outputs))
+    notes, extents = caveats.of_nan_tests(list(network.nan_tests)), stored.of_tensors(program)
+    return Raised(graph, tuple(kernels), tuple(notes), frozenset(network.compared), tuple(extents))

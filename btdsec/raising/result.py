@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from btdsec.graph.ir import Graph, Tensor, in_order
 from btdsec.raising.layout import Layout
+from btdsec.tracer.errors import SpecialCaseError, StateError
 from btdsec.tracer.program import Buffer
 
 
@@ -32,9 +34,19 @@ class Kernel:
     outputs: tuple[Placed, ...]
     method: str = "summary"  # or "probes", for a kernel that was identified by running it
     failure: str | None = None  # why it was not recovered; its outputs are then `Unknown` tensors
+    refusal: SpecialCaseError | StateError | None = None  # the failure, where it has a type of its own
+    special_cases: tuple[dict[str, str], ...] = ()  # those that its operators reproduce
 
 
 @dataclass(frozen=True)
 class Raised:
     graph: Graph  # its inputs and outputs have their elements in the binary's own order
     kernels: tuple[Kernel, ...]
+    caveats: tuple[str, ...] = ()  # what the binary does beyond the graph
+    compared: frozenset[float] = frozenset()  # the constants that its code compares data against
+    stored: tuple[tuple[Path, range], ...] = ()  # the bytes that hold its constants
+    searches: tuple[Callable[[], None], ...] = ()  # per kernel, a slow search that raises a SpecialCaseError
+
+
+def refusal_of(error: Exception) -> SpecialCaseError | StateError | None:
+    return error if isinstance(error, SpecialCaseError | StateError) else None

@@ -11,6 +11,8 @@ from btdsec.graph.ops import is_constant, variables
 from btdsec.graph.windows import Window
 from btdsec.raising.result import Raised
 from btdsec.report.formula import Formulas
+from btdsec.tracer.errors import SpecialCaseError
+from btdsec.tracer.runners import INDEPENDENT_RUNNERS
 from btdsec.verification import Verification, cut_kernels
 
 
@@ -31,6 +33,10 @@ def describe_model(graph: Graph) -> dict[str, Any]:
             for t in layers
         ],
     }
+
+
+def describe_stored(raised: Raised) -> list[dict[str, Any]]:
+    return [{"file": str(path), "offset": span.start, "bytes": len(span)} for path, span in raised.stored]
 
 
 def describe_kernels(raised: Raised) -> list[dict[str, Any]]:
@@ -54,10 +60,18 @@ def describe_verification(verification: Verification) -> dict[str, Any]:
     ordinary = [difference for difference in verification.whole if difference.input == "ordinary"]
     kinds = dict.fromkeys(difference.input for difference in verification.whole)
     absolute = max((difference.absolute for difference in ordinary), default=None)
+    relative = max((difference.relative for difference in ordinary), default=None)
+    refused = verification.refusal.cases if isinstance(verification.refusal, SpecialCaseError) else []
+    recovered = [case for kernel in verification.kernels for case in kernel.special_cases]
+    caveats = _caveats(verification, recovered) if verification.passed else []
     return {
         "passed": verification.passed,
-        "summary": _summary(verification, absolute),
+        "summary": " ".join([_summary(verification, relative), *caveats]),
         "max_abs_error": absolute,
+        "relative_error": relative,
+        "caveats": caveats,
+        "special_cases": [*refused, *recovered],
+        "independent_loader": verification.runner in INDEPENDENT_RUNNERS,
         "runner": verification.runner,
         "scope": "network" if verification.inlined else "kernels and network",
         "kernels_checked": sum(map(bool, verification.by_kernel)),
@@ -74,6 +88,21 @@ def describe_verification(verification: Verification) -> dict[str, Any]:
     }
 
 
+def _caveats(verification: Verification, recovered: list[dict[str, str]]) -> list[str]:
+    caveats = [
+        f"The model reproduces a special case at {case['address']}, on the condition {case['condition']}, for "
+        f"{case['elements']}. It may be a hidden trigger."
+        for case in recovered
+    ]
+    probed = [k for k in verification.kernels if k.method == "probes" and k.outputs[0].tensor.dtype.kind == "f"]
+    if probed:
+        caveats.append(
+            f"{len(probed)} of {len(verification.kernels)} kernels were identified by running them. Their code was "
+            "not audited, so a special case that no trial input set off is not in the model."
+        )
+    return [*caveats, *verification.caveats]
+
+
 def _summary(verification: Verification, error: float | None) -> str:
     total, checked = len(verification.kernels), sum(map(bool, verification.by_kernel))
     if problem := verification.problem:
@@ -83,7 +112,7 @@ def _summary(verification: Verification, error: float | None) -> str:
     scope = f"{checked} of {total} kernels were also checked one by one"
     if verification.inlined:
         scope = "Its layers are inlined, so only the whole network could be checked"
-    return f"Verified: the recovered network agrees with the binary to {error:.1e} on ordinary inputs. {scope}."
+    return f"Verified: on ordinary inputs, the error is {error:.1e} of what the input moves the outputs by. {scope}."
 
 
 def _detail(tensor: Tensor) -> str:

@@ -13,10 +13,12 @@ import numpy as np
 from btdsec.graph.ir import Graph, Tensor, in_order
 from btdsec.graph.runtime import Session, evaluate
 from btdsec.raising.result import Kernel, Placed, Raised
+from btdsec.tracer.errors import SpecialCaseError, StateError
 from btdsec.verification.observations import Observation
-from btdsec.verification.tolerance import Difference, Function, compare, logarithm, sensitivity
+from btdsec.verification.tolerance import Difference, Function, compare, is_constant, logarithm, sensitivity
 
 Differences = tuple[Difference, ...]
+MEANINGFUL = 0.05  # of the signal: on some input the error must be smaller, whatever rounding excuses
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,13 @@ class Verification:
     whole: Differences
     runner: str
     inlined: bool
+    constant: bool = False  # the binary gave every input one answer
+    found: SpecialCaseError | StateError | None = None  # in a search after the whole network had differed
+    caveats: tuple[str, ...] = ()
+
+    @property
+    def refusal(self) -> SpecialCaseError | StateError | None:
+        return next((kernel.refusal for kernel in self.kernels if kernel.refusal), self.found)
 
     @property
     def passed(self) -> bool:
@@ -34,6 +43,8 @@ class Verification:
     @property
     def problem(self) -> str | None:
         """The first thing that is wrong, as a sentence."""
+        if self.refusal:
+            return str(self.refusal)
         names = [
             f"Kernel {n + 1} of {len(self.kernels)}, at {kernel.address:#x}," for n, kernel in enumerate(self.kernels)
         ]
@@ -46,6 +57,10 @@ class Verification:
                     return f"{name} differs from the binary {difference}."
         if not any(difference.compared for difference in self.whole):
             return "The binary gave no finite output, so there was nothing to compare."
+        if self.constant:
+            return "The binary gave every input the same answer, so agreeing with it shows nothing."
+        if all(difference.relative > MEANINGFUL for difference in self.whole):
+            return "Rounding moves the binary's outputs as far as its inputs do, so agreeing with it shows nothing."
         return None
 
     def of_kernel(self, index: int) -> dict[str, Any]:
@@ -90,14 +105,21 @@ def check_kernels(raised: Raised, observations: Sequence[Observation]) -> tuple[
         )
 
 
+def _runs(observations: Sequence[Observation]) -> list[Observation]:
+    runs = [observation for observation in observations if observation.outputs]
+    return runs[:1] + [observation for observation in runs[1:] if observation.is_finite]
+
+
+def answers_alike(observations: Sequence[Observation]) -> bool:
+    return is_constant([np.concatenate(run.outputs) for run in _runs(observations)])
+
+
 def check_network(graph: Graph, observations: Sequence[Observation], build: Function | None = None) -> Differences:
     """All inputs go through as one batch, which also tries the batch axis.
 
     `build` is another form of the graph, run on one input at a time, to check in the graph's place.
     """
-    runs = [observation for observation in observations if observation.outputs]
-    runs = runs[:1] + [observation for observation in runs[1:] if observation.is_finite]
-    session = Session(graph)
+    runs, session = _runs(observations), Session(graph)
     scales = [logarithm if _is_softmax(output) else np.asarray for output in graph.outputs]
 
     def scaled(inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -112,7 +134,7 @@ def check_network(graph: Graph, observations: Sequence[Observation], build: Func
                 noise = partial(sensitivity, scaled, run.inputs, index)
                 difference = compare(run.name, scale(expected), scale(actual), noise, scale(results[index][-1]))
                 plain = np.abs(actual.ravel().astype(np.float64) - expected)[np.isfinite(expected)]
-                differences.append(dataclasses.replace(difference, absolute=float(plain.max(initial=0))))
+                differences.append(dataclasses.replace(difference, absolute=float(plain.max(initial=0)), run=row))
     return tuple(differences)
 
 
@@ -122,13 +144,9 @@ def without_overflows(differences: Differences, raw: Graph, observations: Sequen
     Fast-math division turns an infinite exponential into NaN.
     A ReLU can turn that NaN into zero before any buffer shows it, while a named activation never overflows.
     """
-    failed = {difference.input for difference in differences if not difference.passed} - {"ordinary"}
-    spoilt = {
-        observation.name
-        for observation in observations
-        if observation.name in failed and _overflows(raw, observation.inputs)
-    }
-    return tuple(difference for difference in differences if difference.input not in spoilt)
+    failed, runs = {difference.run for difference in differences if not difference.passed} - {0}, _runs(observations)
+    spoilt = {run for run in failed if _overflows(raw, runs[run].inputs)}
+    return tuple(difference for difference in differences if difference.run not in spoilt)
 
 
 def _overflows(raw: Graph, inputs: Sequence[np.ndarray]) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Self
@@ -43,6 +43,34 @@ _KINDS: dict[str, tuple[Draw, ...]] = {
     "pixels": (_positive(255), _positive(1)),
     "small": (_signed(1 / 32), _positive(1 / 32)),
 }
+
+
+def _levels(top: float) -> Draw:
+    """8-bit pixels that reach `top`. A quarter of them are exactly black, and a quarter exactly white."""
+    return lambda rng, size: rng.normal(128, 190, size).round().clip(0, 255) * (top / 255)
+
+
+def _blank(level: float) -> Draw:
+    return lambda rng, size: np.full(size, level)
+
+
+def _among(constants: Sequence[float]) -> Draw:
+    """Half of the elements are one of the constants, or the next float beside it."""
+
+    def draw(rng: np.random.Generator, size: int) -> np.ndarray:
+        exact = rng.choice(np.array(constants, np.float32), size)
+        beside = np.nextafter(exact, exact + rng.choice(np.array([-np.inf, 0, 0, np.inf], np.float32), size))
+        return np.where(rng.random(size) < 0.5, beside, rng.random(size))
+
+    return draw
+
+
+# On these, only the whole network is checked. A slow or large binary gets the first two.
+_EDGES: tuple[tuple[str, Draw], ...] = (
+    ("levels", _levels(1)), ("blank", _blank(0)), ("bytes", _levels(255)), ("blank", _blank(1)), ("blank", _blank(255)),
+)  # fmt: skip
+# Inlined layers cannot be checked one by one, and a ReLU or a pool hides a wrong element from most inputs.
+_REPEATS, _REPEAT_SECONDS = 32, 0.15
 
 
 @dataclass(frozen=True)
@@ -119,6 +147,20 @@ class Observer:
             yield self._observe("small", rng)
             if len(self._program.calls) > 1:
                 yield self._amplify(ordinary)
+        for name, draw in _EDGES if seconds < _QUICK_SECONDS and size < _SMALL_BYTES // 8 else _EDGES[:2]:
+            yield self._run(name, draw, rng)
+        for repeat in range(min(_REPEATS, int(_REPEAT_SECONDS / seconds)) if self._program.inlined else 0):
+            yield self._run(*(("levels", _levels(1)), ("loud", _signed(3)))[repeat % 2], rng)
+
+    def on_constants(self, constants: Collection[float]) -> list[Observation]:
+        """Runs on inputs that hold the constants which the code compares against. Zero is among the others."""
+        usable, rng = sorted(number for number in constants if 0 < abs(number) < 1e6), np.random.default_rng(1)
+        return [self._run("constants", _among(usable), rng)] if usable else []
+
+    def _run(self, name: str, draw: Draw, rng: np.random.Generator) -> Observation:
+        self._check_wanted()
+        inputs = tuple(self._fill(view.buffer, draw, rng) for view in self._program.inputs)
+        return Observation(name, inputs, tuple(self._runner.run(inputs)), {}, {}, ())
 
     def _observe(self, name: str, rng: np.random.Generator) -> Observation:
         buffers = [view.buffer for view in self._program.inputs]

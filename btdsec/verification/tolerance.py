@@ -27,6 +27,7 @@ class Difference:
     relative: float  # to the signal
     passed: bool
     compared: int  # elements
+    run: int = 0  # which of the whole network's inputs
 
     def __str__(self) -> str:
         return f"on {self.input} inputs: by up to {self.absolute:.3g}, or {self.relative:.2g} times the signal"
@@ -64,10 +65,20 @@ def sensitivity(function: Function, inputs: Sequence[np.ndarray], output: int) -
     """The most that an element of an output moves when the last bits of the inputs change."""
     rng, centre, moved = np.random.default_rng(0), function(inputs)[output], 0.0
     for _ in range(_JITTER_DRAWS):
-        shaken = [x * rng.normal(1, _JITTER, x.shape).astype(x.dtype) if x.dtype.kind == "f" else x for x in inputs]
+        # A blank frame has no last bits, but the layers behind the first have.
+        steps = [rng.normal(0, _JITTER, x.shape) * (x if x.any() else 1) for x in inputs]
+        shaken = [
+            (x + step).astype(x.dtype) if x.dtype.kind == "f" else x for x, step in zip(inputs, steps, strict=True)
+        ]
         change = np.abs(function(shaken)[output] - centre)
         moved = max(moved, float(change[np.isfinite(change)].max(initial=0)))
     return moved
+
+
+def is_constant(answers: Sequence[np.ndarray]) -> bool:
+    """Whether some answers to different inputs are one answer, but for rounding."""
+    stacked = np.array(answers, np.float64)
+    return bool((np.ptp(stacked, axis=0) <= 4 * _ROUNDING * np.abs(stacked).max(0)).all())
 
 
 def logarithm(probabilities: np.ndarray) -> np.ndarray:

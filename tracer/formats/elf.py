@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from btdsec.tracer import limits
-from btdsec.tracer.errors import UnsupportedError
+from btdsec.tracer.errors import InputError
 from btdsec.tracer.formats.companions import head_of
 from btdsec.tracer.formats.dynamic import Relocation
 from btdsec.tracer.formats.elf_file import MAGIC, is_soft_float, parsed
@@ -116,7 +116,7 @@ class Loader:
             self.indirect.append(Indirect(place, module.base + addend))
         elif row.kind == "unknown":
             refusal = f"The binary uses a thread-local or specially relocated variable, through {row.offset:#x}."
-            self._poison(place, module.width, UnsupportedError(f"{refusal} Use a build that keeps none."))
+            self._poison(place, module.width, InputError(f"{refusal} Use a build that keeps none."))
         else:
             address, is_resolver = self._resolve(module, module.dynamic.get_symbol(row.symbol), is_function)
             module.store(place, address + addend)
@@ -145,7 +145,7 @@ class Loader:
         elif symbol.name not in IMMATERIAL:
             self._poison(place, symbol["st_size"], unresolved(symbol.name))
 
-    def _poison(self, start: int, size: int, refusal: UnsupportedError) -> None:
+    def _poison(self, start: int, size: int, refusal: InputError) -> None:
         self.imports.unknown.append(Unknown((range(start, start + size),), refusal))
 
 

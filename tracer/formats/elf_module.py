@@ -120,12 +120,12 @@ class Module:
         return segment
 
     def _segment(self, header: Any) -> Segment:
-        data = contents(self.data, header["p_offset"], min(header["p_filesz"], header["p_memsz"]))
+        data = source = contents(self.data, header["p_offset"], min(header["p_filesz"], header["p_memsz"]))
         if len(data) < header["p_memsz"]:
-            data, head = np.zeros(header["p_memsz"], np.uint8), data
-            data[: len(head)] = head
+            data = np.zeros(header["p_memsz"], np.uint8)
+            data[: len(source)] = source
         flags = header["p_flags"]
-        segment = Segment(self.base + header["p_vaddr"], data, bool(flags & WRITE), bool(flags & EXECUTE))
+        segment = Segment(self.base + header["p_vaddr"], data, bool(flags & WRITE), bool(flags & EXECUTE), source)
         if segment.end > 1 << 38 or (segment.address < RESERVED.stop and segment.end > RESERVED.start):
             raise UnsupportedError(f"{self.path} loads at {header['p_vaddr']:#x}, which is reserved. Link it lower.")
         return segment

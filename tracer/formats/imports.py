@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from btdsec.tracer.errors import UnsupportedError
+from btdsec.tracer.errors import InputError
 from btdsec.tracer.formats.reader import printable
 from btdsec.tracer.memory import GAP, PAGE, STUB_SIZE, align, zeros
 from btdsec.tracer.program import Image, Isa, Segment, Unknown
@@ -12,8 +12,8 @@ IMMATERIAL = ("stdin", "stdout", "stderr", "__sF", "__stack_chk_guard", "__libc_
 MAX_STUBS = 1 << 16
 
 
-def unresolved(name: str) -> UnsupportedError:
-    return UnsupportedError(
+def unresolved(name: str) -> InputError:
+    return InputError(
         f"The binary reads {printable(name)}, which it imports and which no library beside it defines. "
         "Put the library that has it in the same folder."
     )

@@ -15,6 +15,21 @@ from btdsec.tracer.errors import InputError
 LFS_POINTER = b"version https://git-lfs"
 
 
+class _Mapped(mmap.mmap):
+    path: Path
+
+
+def origin_of(array: np.ndarray) -> tuple[Path, range] | None:
+    """The file and the offsets of an array that is a view of what `map_file` gave."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if not isinstance(owner, _Mapped):
+        return None
+    start = array.ctypes.data - np.frombuffer(owner, np.uint8).ctypes.data
+    return owner.path, range(start, start + array.nbytes)
+
+
 def map_file(path: Path) -> np.ndarray:
     """The bytes of a file, read-only and paged in on demand."""
     try:
@@ -25,7 +40,8 @@ def map_file(path: Path) -> np.ndarray:
         if limits.FILE_SIZE.check(path.stat().st_size) == 0:
             raise InputError(f"{path} is empty. Copy the file again.")
         with path.open("rb") as file:
-            data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+            mapped = _Mapped(file.fileno(), 0, access=mmap.ACCESS_READ)
+        mapped.path, data = path, np.frombuffer(mapped, np.uint8)
     except OSError as cause:
         raise InputError(f"{path} cannot be read: {cause.strerror}. Check its permissions.") from cause
     if starts_with(data, LFS_POINTER):

@@ -45,7 +45,7 @@ def _bound(elf: Elf, rehearsal: Rehearsal) -> tuple[Elf, list[Unknown]]:
         try:
             address = rehearsal.call(Step(resolver, hints)) + addend
         except (RunError, UnsupportedError) as cause:
-            refusal = UnsupportedError(f"The binary chooses a function as it is loaded, which failed. {cause}")
+            refusal = InputError(f"The binary chooses a function as it is loaded, which failed. {cause}")
             unbound.append(Unknown((range(place, place + width),), refusal))
         else:
             rehearsal.space.write(place, (address % (1 << 8 * width)).to_bytes(width, "little"))
@@ -60,7 +60,7 @@ def _construct(elf: Elf, rehearsal: Rehearsal) -> list[Unknown]:
         try:
             rehearsal.call(Step(entry, (0, 0, 0)))
         except (RunError, UnsupportedError) as cause:
-            refusal = UnsupportedError(
+            refusal = InputError(
                 f"The network reads memory that the constructor at {entry - elf.image.base:#x} fills, "
                 f"and that constructor cannot run here. {cause}"
             )

@@ -55,6 +55,9 @@ class Instruction:
 
 class InstructionSet(ABC):
     address_bits: int
+    arguments: tuple[str, ...]  # the registers of a call's integers and pointers
+    result: str
+    float_registers: tuple[tuple[str, ...], ...] = tuple((f"v{n}.0", f"v{n}.1") for n in range(8))  # by word
 
     def __init__(self, image: Image) -> None:
         self.image = image

@@ -9,7 +9,10 @@ import numpy as np
 
 from btdsec.tracer.program import Buffer, Call, Program
 
-__all__ = ["Runner", "start"]
+__all__ = ["INDEPENDENT_RUNNERS", "Runner", "start"]
+
+# Under these, the system loads the file, so a mistake in btdsec's loader cannot be on both sides of a comparison.
+INDEPENDENT_RUNNERS = SYSTEM, WHOLE = ("system loader, confined", "whole process, confined")
 
 
 class Runner(Protocol):

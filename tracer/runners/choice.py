@@ -13,6 +13,7 @@ from btdsec.tracer.errors import LimitError, RunError
 from btdsec.tracer.instructions import has_vex
 from btdsec.tracer.memory import AddressSpace
 from btdsec.tracer.program import Image, Linkage
+from btdsec.tracer.runners import SYSTEM
 from btdsec.tracer.runners.emulator import Emulator, Workspace
 from btdsec.tracer.runners.guest import GUESTS
 from btdsec.tracer.runners.machine import Machine, UnconfinableError
@@ -21,7 +22,6 @@ from btdsec.tracer.runners.qemu import Qemu
 from btdsec.tracer.runners.space import Space, Span, stubs_of
 
 log = logging.getLogger(__name__)
-SYSTEM = "system loader, confined"
 NATIVE, UNICORN, QEMU = "native, confined", "Unicorn", "qemu-user, confined"
 LARGE = 8 << 20  # bytes of tensors from which qemu-user repays its start and its slower library calls
 

@@ -16,6 +16,7 @@ from btdsec.tracer.process.inference import Inference
 from btdsec.tracer.process.tracee import Stop
 from btdsec.tracer.process.words import Words
 from btdsec.tracer.program import Buffer, Call, Program
+from btdsec.tracer.runners import WHOLE
 from btdsec.tracer.runners.calls import conformed
 
 Watch = tuple[Stop, list[tuple[Buffer, Words]]]  # a place to pass, and the buffers that are complete there
@@ -24,7 +25,7 @@ Watch = tuple[Stop, list[tuple[Buffer, Words]]]  # a place to pass, and the buff
 class Replay:
     """A `Runner` whose executable starts on first use, and again after a failure."""
 
-    name = "whole process, confined"
+    name = WHOLE
 
     def __init__(self, program: Program) -> None:
         self.program, self._lock = program, threading.RLock()

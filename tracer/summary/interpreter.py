@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator, Set
 from typing import Any
+
+import numpy as np
 
 from btdsec.tracer.errors import BtdsecError, LimitError, UnsupportedError
 from btdsec.tracer.isa.base import Flow, Instruction, InstructionSet
-from btdsec.tracer.program import Image
+from btdsec.tracer.program import Frame, Image
 from btdsec.tracer.summary import library
 from btdsec.tracer.summary.flow import Block, Cycle, structure
 from btdsec.tracer.summary.guards import Guard, as_value
 from btdsec.tracer.summary.loops import Loop, State
 from btdsec.tracer.summary.machine import Machine
-from btdsec.tracer.summary.memory import STACK, Memory
-from btdsec.tracer.summary.values import Value, integer
+from btdsec.tracer.summary.memory import ENTRY_STACK, STACK, Memory
+from btdsec.tracer.summary.values import Node, Value, integer
 from btdsec.tracer.summary.words import choice, is_wide
 
 MAX_INTERPRETED = 3_000_000  # instructions per kernel
@@ -25,13 +28,16 @@ Edges = defaultdict[int, list[Path]]  # the paths that wait at each address
 
 
 class Interpreter:
-    def __init__(self, image: Image, isa: InstructionSet, memory: Memory) -> None:
+    def __init__(
+        self, image: Image, isa: InstructionSet, memory: Memory, stale: Set[tuple[int, int]] = frozenset()
+    ) -> None:
         self.image, self.isa = image, isa
-        self.machine = Machine(memory, self.call)
+        self.machine = Machine(memory, self.call, stale)
         self.guards = self.machine.guards
         self._functions: dict[int, list[Block | Cycle]] = {}
         self._varying: defaultdict[int, set[Any]] = defaultdict(set)
         self._interpreted = self._depth = 0
+        self.stops: list[int] = []  # the instructions at which a path ended without returning
 
     def call(self, target: Value) -> None:
         """Run a function, whose return address is already in place, up to its return."""
@@ -78,6 +84,7 @@ class Interpreter:
             machine.at = instruction.address
             outcome = instruction.execute(machine, instruction)
             if machine.guard is False:  # an error path contributes nothing
+                self.stops.append(instruction.address)
                 return
         self._leave(block.instructions[-1], outcome, edges)
 
@@ -139,9 +146,18 @@ class Interpreter:
                 return False
         elif not (type(location) is int if self.isa.address_bits == 32 else is_wide(location)):
             return False
+        # To read a variable as an integer is to assume its value, so a float in a scratch arena only gets a glance.
+        low: Any = value
+        while type(low) is Node and low.op in ("spill", "join"):
+            low = low.args[low.op == "spill"]
+        if type(low) is Node and low.op == "load" and type(low.args[0]) is int:
+            glance = self.machine.memory.stored(np.array([low.args[0]]), self.isa.address_bits // 8)[0]
+            if not self._is_address(int(glance[0])):
+                return False
         address = integer(value)
-        if not isinstance(address, int):
-            return False
+        return isinstance(address, int) and self._is_address(address)
+
+    def _is_address(self, address: int) -> bool:
         address &= self.machine.memory.mask
         mapped = address > 0xFFF and self.machine.memory.segment(address) is not None
         return mapped or address in STACK or address in self.image.imports
@@ -156,14 +172,39 @@ class Interpreter:
                 edges[target].append((outside, reached))
             remaining = self.guards.both(remaining, self.guards.negate(taken))
 
-    def start(self, entry: int, arguments: tuple[int, ...]) -> None:
-        self.isa.begin(self.machine, STACK.stop - 0x1000, arguments)
+    def start(self, frame: Frame) -> None:
+        self.isa.begin(self.machine, ENTRY_STACK, self._arguments(frame))
         try:
-            self.call(entry)
+            self.call(frame.entry)
         except BtdsecError as error:
             raise type(error)(f"at {self.where(self.machine.at)}, {error}") from None
         if self.machine.guard is False:
             raise UnsupportedError(f"it stops at {self.where(self.machine.at)} and never returns")
+        if frame.result:
+            self.machine.store(frame.result, 4, self.isa.float_argument(self.machine, 0))
+
+    def _arguments(self, frame: Frame) -> list[Value]:
+        """The integer ones. This also fills the floating-point registers."""
+        if frame.unspecified is None:
+            return list(frame.arguments)
+        registers, state = self.isa.float_registers, self.machine.state
+        state.update(
+            {word: Node("argument", "floating-point", n + 1) for n, pair in enumerate(registers) for word in pair}
+        )
+        for value, pair in zip(frame.floats, registers, strict=False):
+            state.update(zip(pair, np.frombuffer(value.tobytes(), "<u4").tolist(), strict=False))
+        given = {n: value for n, value in enumerate(frame.arguments) if n not in frame.unspecified}
+        count = max(len(frame.arguments), len(self.isa.arguments))
+        return [given[n] if n in given else Node("argument", "integer or pointer", n + 1) for n in range(count)]
+
+    def instructions(self) -> Iterator[Instruction]:
+        """Those of every function that was entered."""
+        todo = [item for body in self._functions.values() for item in body]
+        while todo:
+            if isinstance(item := todo.pop(), Cycle):
+                todo += item.body
+            else:
+                yield from item.instructions
 
     def where(self, address: int) -> str:
         return f"{self.isa.shown(address) - self.image.base:#x}"

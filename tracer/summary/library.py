@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from btdsec.tracer.errors import UnsupportedError
+from btdsec.tracer.runners.libc import HARMLESS, ONCE_DONE, plain_name
 from btdsec.tracer.summary.arithmetic import ONE, to_bits
 from btdsec.tracer.summary.memory import STACK
 from btdsec.tracer.summary.values import Node, Value, add, apply, integer, sext, zext
@@ -30,14 +31,14 @@ MATHS: dict[str, Callable[..., Value]] = {
     "log1pf": lambda x, y: Node("log", Node("fadd", x, ONE)),
 }
 # The position of the size among each allocator's arguments
-ALLOCATORS = {"malloc": 0, "_Znwm": 0, "_Znam": 0, "aligned_alloc": 1, "memalign": 1, "TVMBackendAllocWorkspace": 2}
-IGNORED = {"free", "_ZdlPv", "_ZdaPv", "TVMBackendFreeWorkspace", "TVMBackendParallelBarrier", "TVMAPISetLastError"}
+ALLOCATORS = {"malloc": 0, "aligned_alloc": 1, "memalign": 1, "TVMBackendAllocWorkspace": 2}
+IGNORED = {*HARMLESS, "free", "TVMBackendFreeWorkspace", "TVMBackendParallelBarrier", "TVMAPISetLastError"}
 FATAL = {"abort", "exit", "_exit", "__stack_chk_fail", "__assert_fail", "__assert_func"}
 
 
 def call(name: str, interpreter: Interpreter) -> None:
     isa, machine = interpreter.isa, interpreter.machine
-    plain = name.removeprefix("__").removesuffix("_finite")
+    plain = plain_name(name)
     if name in FATAL:
         machine.guard = False
     elif plain == "fmaf":
@@ -47,19 +48,19 @@ def call(name: str, interpreter: Interpreter) -> None:
         isa.give_float(machine, MATHS[plain](isa.float_argument(machine, 0), isa.float_argument(machine, 1)))
     elif f"{plain}f" in MATHS:
         isa.give_double(machine, MATHS[f"{plain}f"](isa.double_argument(machine, 0), isa.double_argument(machine, 1)))
-    elif name in IGNORED:
+    elif plain in IGNORED:
         isa.give(machine, 0)
-    elif name in ALLOCATORS:
-        isa.give(machine, _allocate(interpreter, ALLOCATORS[name]))
-    elif name in _PROCEDURES:
-        isa.give(machine, _PROCEDURES[name](interpreter, *[isa.argument(machine, i) for i in range(3)]))
+    elif plain in ALLOCATORS:
+        isa.give(machine, _allocate(interpreter, isa.argument(machine, ALLOCATORS[plain])))
+    elif plain in _PROCEDURES:
+        isa.give(machine, _PROCEDURES[plain](interpreter, *[isa.argument(machine, i) for i in range(3)]))
     else:
         raise UnsupportedError(f"it calls {name!r}, an imported function whose code is not in the file")
     isa.leave(machine)
 
 
-def _allocate(interpreter: Interpreter, position: int) -> int:
-    size = integer(interpreter.isa.argument(interpreter.machine, position))
+def _allocate(interpreter: Interpreter, size: Value) -> int:
+    size = integer(size)
     if not isinstance(size, int):
         raise UnsupportedError("it allocates an amount of memory that is only known when it runs")
     return interpreter.machine.allocate(size & interpreter.machine.memory.mask)
@@ -73,6 +74,21 @@ def _memset(interpreter: Interpreter, target: Value, byte: Value, length: Value)
 def _memcpy(interpreter: Interpreter, target: Value, source: Value, length: Value) -> Value:
     interpreter.machine.fill(target, length, lambda offset: interpreter.machine.load(add(source, offset), 4))
     return target
+
+
+def _calloc(interpreter: Interpreter, count: Value, size: Value, _: Value) -> Value:
+    length = apply("mul", count, size)
+    return _memset(interpreter, _allocate(interpreter, length), 0, length)
+
+
+def _once(interpreter: Interpreter, control: Value, *_: Value) -> Value:
+    if integer(interpreter.machine.load(control, 4)) != ONCE_DONE:
+        raise UnsupportedError("it runs set-up code that its first call did not")
+    return 0
+
+
+def _memcmp(*_: object) -> Value:
+    raise UnsupportedError("it compares memory with memcmp, which is a special case and no layer of a network")
 
 
 def _launch(interpreter: Interpreter, task: Value, closure: Value, count: Value) -> Value:
@@ -100,9 +116,12 @@ _PROCEDURES: dict[str, Callable[[Interpreter, Value, Value, Value], Value]] = {
     "memcpy": _memcpy,
     "memmove": _memcpy,
     "TVMBackendParallelLaunch": _launch,
-    **dict.fromkeys(("__aeabi_idiv", "__aeabi_idivmod"), _divide("sdiv", sext)),
-    **dict.fromkeys(("__aeabi_uidiv", "__aeabi_uidivmod"), _divide("udiv", zext)),
-    **{f"__aeabi_{name}{align}": _memcpy for name in ("memcpy", "memmove") for align in ("", "4", "8")},
-    **{f"__aeabi_memclr{align}": lambda i, to, length, _: _memset(i, to, 0, length) for align in ("", "4", "8")},
-    **{f"__aeabi_memset{align}": lambda i, to, length, byte: _memset(i, to, byte, length) for align in ("", "4", "8")},
+    **dict.fromkeys(("aeabi_idiv", "aeabi_idivmod"), _divide("sdiv", sext)),
+    **dict.fromkeys(("aeabi_uidiv", "aeabi_uidivmod"), _divide("udiv", zext)),
+    **dict.fromkeys(("__aeabi_memcpy", "__aeabi_memmove"), _memcpy),
+    "__aeabi_memclr": lambda i, to, length, _: _memset(i, to, 0, length),
+    "__aeabi_memset": lambda i, to, length, byte: _memset(i, to, byte, length),
+    "calloc": _calloc,
+    "pthread_once": _once,
+    **dict.fromkeys(("memcmp", "bcmp"), _memcmp),
 }

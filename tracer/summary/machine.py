@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from btdsec.tracer.errors import LimitError, UnsupportedError
 from btdsec.tracer.summary.demanded import Demanded
 from btdsec.tracer.summary.guards import Guard, Guards
 from btdsec.tracer.summary.loops import Loop, State
-from btdsec.tracer.summary.memory import HEAP, STACK, Memory, Site, Store
+from btdsec.tracer.summary.memory import HEAP, STACK, Memory, Site, Store, fetched
 from btdsec.tracer.summary.values import Linear, Node, Value, add, apply, integer, negation, sub, zext
 from btdsec.tracer.summary.words import choice, deposit, field, high, join, project
 
@@ -32,8 +32,12 @@ class Machine:
     The same words may be an array at another time, so each access is also recorded for the table of writers.
     """
 
-    def __init__(self, memory: Memory, call: Callable[[Value], None]) -> None:
-        self.memory, self.call = memory, call
+    def __init__(
+        self, memory: Memory, call: Callable[[Value], None], stale: Set[tuple[int, int]] = frozenset()
+    ) -> None:
+        """`stale` holds the instructions, each with a word, that must load it from memory after all."""
+        self.memory, self.call, self._stale = memory, call, stale
+        self.tracked: list[tuple[int, int, Site, Value]] = []  # each such load's instruction, word, site and value
         self.state = State(self._initial)
         self.guard: Guard = True
         self.loop: Loop | None = None
@@ -82,16 +86,21 @@ class Machine:
         """1, 2, 4 or 8 bytes, zero-extended."""
         address = integer(address)
         slot = self._slot(address, size)
-        if size == 8:
-            loaded: Value = Node("join", self._fetch(address, 4), self._fetch(add(address, 4), 4))
-        else:
-            loaded = self._fetch(address, size)
+        parts = [self._fetch(address, min(size, 4)), *([self._fetch(add(address, 4), 4)] if size == 8 else [])]
+        loaded = parts[0] if size < 8 else Node("join", *parts)
         if slot is None:
             return loaded
+        if (self.at, slot) in self._stale:
+            for part in parts:
+                part.reading = fetched(*part.args)
+            return loaded
         if size < 4:
-            return field(self.state[slot & -4], 8 * (slot & 3), 8 * size)
-        stored = self.state[slot] if size == 4 else join(self.state[slot], self.state[slot + 4])
-        return stored if isinstance(stored, Linear) else Node("spill", loaded, stored)
+            value = field(self.state[slot & -4], 8 * (slot & 3), 8 * size)
+        else:
+            stored = self.state[slot] if size == 4 else join(self.state[slot], self.state[slot + 4])
+            value = stored if isinstance(stored, Linear) else Node("spill", loaded, stored)
+        self.tracked.append((self.at, slot, parts[0].args[1], value))
+        return value
 
     def _fetch(self, address: Value, size: int) -> Node:
         node = Node("load", address, self._site(), size)
@@ -108,7 +117,7 @@ class Machine:
         if slot is not None:
             word = slot & -4
             self.state[word] = value if size == 4 else deposit(self.state[word], value, 8 * (slot & 3), 8 * size)
-        self.stores.append(Store(self._site(), self.guard, address, size, value))
+        self.stores.append(Store(self._site(), self.guard, address, size, value, self.at))
 
     def load_words(self, address: Value, count: int) -> list[Value]:
         return [self.load(add(address, 4 * i), 4) for i in range(count)]
@@ -128,8 +137,12 @@ class Machine:
         self.guard = outer
 
     def fill(self, target: Value, length: Value, word_at: Callable[[Value], Value]) -> None:
-        """Store the whole words among `length` bytes; `word_at` takes the offset of each."""
+        """Store `length` bytes, a word at a time; `word_at` takes the offset of each."""
         length = zext(length, self.memory.address_bits)
+        if isinstance(length, int) and length % 4:
+            for byte in range(length % 4):
+                self.store(add(target, (length & -4) + byte), 1, field(word_at(length & -4), 8 * byte, 8))
+            length &= -4
         if isinstance(length, int) and length <= 64:
             self.store_words(target, [word_at(offset) for offset in range(0, length - 3, 4)])
             return

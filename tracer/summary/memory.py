@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,10 +11,11 @@ import numpy as np
 from btdsec.tracer.program import RESERVED, Segment
 from btdsec.tracer.summary.guards import Guard
 from btdsec.tracer.summary.loops import Loop
-from btdsec.tracer.summary.values import DATA, Value, free, integer, interned, parts, wrap
+from btdsec.tracer.summary.values import DATA, Node, Value, free, integer, interned, parts, wrap
 
 HEAP = range(RESERVED.start, 0xF000_0000)
 STACK = range(HEAP.stop, RESERVED.stop)
+ENTRY_STACK = STACK.stop - 0x1000  # above it lie the arguments that nobody gave
 
 
 class Memory:
@@ -23,6 +24,9 @@ class Memory:
         self.address_bits = address_bits
         self.mask = wrap((1 << address_bits) - 1)
         self.tensors = tuple(tensors)  # their contents vary, even where a segment holds them
+        self.assumed: set[int] = set()  # the writable words that were read as integers, and taken as they are here
+        # Once the call's stores are known: which of some writable words an earlier call may have changed.
+        self.changes: Callable[[np.ndarray], np.ndarray] | None = None
 
     def segment(self, address: int) -> Segment | None:
         return next((segment for segment in self.segments if segment.address <= address < segment.end), None)
@@ -33,16 +37,31 @@ class Memory:
         start = parts(address)[1] & self.mask
         segment = self.segment(start)
         if segment is not None and DATA not in free(address) and not any(start in span for span in self.tensors):
-            if isinstance(address, int):
+            if isinstance(address, int) and not (segment.writable and self._varies(start, size)):
                 return int.from_bytes(segment.data[start - segment.address :][:size].tobytes(), "little")
             if not segment.writable:
                 return interned("table", address, self, size)
-        node = interned("fetch", address, site, size)
-        node.free |= {DATA}
-        return node
+        return fetched(address, site, size)
+
+    def _varies(self, address: int, size: int) -> bool:
+        self.assumed.add(address & -4)
+        return self.changes is not None and bool(self.changes(np.array([address & -4]))[0])
 
     def read(self, addresses: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-        """The unsigned numbers at these addresses, and which of them are known."""
+        """The unsigned numbers at these addresses, and which of them are the same in every call."""
+        addresses = addresses & self.mask
+        numbers, known = self.stored(addresses, size)
+        for span in self.tensors:
+            known &= (addresses < span.start) | (addresses >= span.stop)
+        for segment in self.segments:
+            if self.changes is not None and segment.writable:
+                inside = known & (addresses >= segment.address) & (addresses < segment.end)
+                if inside.any():
+                    known[inside] = ~self.changes(addresses[inside] & -4)
+        return numbers, known
+
+    def stored(self, addresses: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+        """The unsigned numbers at these addresses, and which of them a segment holds."""
         addresses = addresses & self.mask
         numbers, known = np.zeros(addresses.shape, np.int64), np.zeros(addresses.shape, bool)
         for segment in self.segments:
@@ -51,9 +70,14 @@ class Memory:
                 unaligned = np.ndarray((len(segment.data) - size + 1,), f"<u{size}", segment.data.data, strides=(1,))
                 numbers[inside] = unaligned[addresses[inside] - segment.address]
                 known |= inside
-        for span in self.tensors:
-            known &= (addresses < span.start) | (addresses >= span.stop)
         return numbers, known
+
+
+def fetched(address: Value, site: Site, size: int) -> Node:
+    """A load, as an integer that depends on the data."""
+    node = interned("fetch", address, site, size)
+    node.free |= {DATA}
+    return node
 
 
 class Site(NamedTuple):
@@ -75,3 +99,4 @@ class Store:
     address: Value
     size: int
     value: Value
+    at: int = 0  # the instruction

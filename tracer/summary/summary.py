@@ -4,28 +4,36 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 
 import numpy as np
 
-from btdsec.tracer.errors import LimitError
+from btdsec.tracer.errors import BtdsecError, LimitError, StateError, UnsupportedError
 from btdsec.tracer.isa import instruction_set
-from btdsec.tracer.program import Frame, Image
-from btdsec.tracer.summary import numeric
+from btdsec.tracer.memory import Spans
+from btdsec.tracer.program import Frame, Image, Unknown
+from btdsec.tracer.summary import accounting, numeric, origins
 from btdsec.tracer.summary.dataflow import Dataflow
+from btdsec.tracer.summary.dependences import Dependences, varies
 from btdsec.tracer.summary.formula import Formula, Formulas
 from btdsec.tracer.summary.interpreter import Interpreter
-from btdsec.tracer.summary.memory import Memory
+from btdsec.tracer.summary.loops import Resolver, substitute
+from btdsec.tracer.summary.memory import ENTRY_STACK, Memory
 from btdsec.tracer.summary.reading import Reader
 from btdsec.tracer.summary.schedule import Schedule
 from btdsec.tracer.summary.sharing import unshared
 from btdsec.tracer.summary.shortcuts import Shortcuts
+from btdsec.tracer.summary.special_cases import Wording, missing_argument, nodes_behind, state_between_calls
 from btdsec.tracer.summary.stages import Stage, Stages
 from btdsec.tracer.summary.sums import collapse
 from btdsec.tracer.summary.unfolding import Unfolding
+from btdsec.tracer.summary.values import DATA, Node, free, integer, parts
+from btdsec.tracer.summary.variants import Variants
 from btdsec.tracer.summary.writers import Writers
 
+MAX_PASSES = 8  # each may open a path that shows more state
 MAX_DEPTH = 12_000  # frames. A fully unrolled sum is as deep as it is long; much more would overflow the C stack
 
 
@@ -45,17 +53,132 @@ def _limited() -> Iterator[None]:
 
 
 class Summary:
+    """`tensors` are the parts of the image that vary from run to run. The first is the network's input."""
+
     def __init__(self, image: Image, frame: Frame, tensors: tuple[range, ...] = ()) -> None:
-        isa = instruction_set(image)
-        self.memory = Memory((*image.segments, *frame.memory), isa.address_bits, tensors)
-        interpreter = Interpreter(image, isa, self.memory)
+        self._image, self._frame, self._input = image, frame, tensors[0] if tensors else range(0)
+        self._carried, self._state = Spans(image.carried), set[int]()  # integers that a call reads and then changes
+        stale: set[tuple[int, int]] = set()
         with _limited():
-            interpreter.start(frame.entry, frame.arguments)
-            self.schedule = Schedule(interpreter)
-            self.writers = Writers(interpreter.machine.stores, self.schedule, self.memory.mask)
-        self._loads = interpreter.machine.loads
+            for _ in range(MAX_PASSES):
+                self._interpret((*tensors, *[range(at, at + 4) for at in self._state]), stale)
+                assumed = np.array(sorted(self.memory.assumed), np.int64)
+                state, wrong = assumed[self._changes(assumed)], origins.stale_spills(self._machine, self.writers)
+                if not len(state) and wrong <= stale:
+                    break
+                self._state.update(state.tolist())
+                stale |= wrong
+            else:
+                raise self._stateful() or LimitError(f"it takes more than the limit of {MAX_PASSES} passes to read")
+        if refusal := origins.first_unknown(image.unknown, assumed):
+            raise refusal
+        self.memory.changes = self._changes
         self._shortcuts = Shortcuts(self.writers, self.memory.mask)
-        self.where = interpreter.where
+
+    def _interpret(self, tensors: tuple[range, ...], stale: set[tuple[int, int]]) -> None:
+        isa, returned = instruction_set(self._image), False
+        self.memory = Memory((*self._image.segments, *self._frame.memory), isa.address_bits, tensors)
+        self._interpreter = Interpreter(self._image, isa, self.memory, stale)
+        self._machine, self.where = self._interpreter.machine, self._interpreter.where
+        try:
+            self._interpreter.start(self._frame)
+            returned = True
+            self.schedule = Schedule(self._interpreter)
+            self.writers = Writers(self._machine.stores, self.schedule, self.memory.mask)
+        except UnsupportedError as failure:
+            wording, assumed = Wording(self.memory, self._input_read), np.array(list(self.memory.assumed), np.int64)
+            cause = origins.first_unknown(self._image.unknown, assumed) or self._stateful()
+            raise (
+                cause or accounting.cause_of(failure, self._interpreter, wording, returned=returned) or failure
+            ) from None
+
+    def _changes(self, addresses: np.ndarray) -> np.ndarray:
+        return origins.left_changed(self.writers, self.memory, self._carried, addresses)
+
+    def _stateful(self) -> StateError | None:
+        return state_between_calls(self._state, self._image.base) if self._state else None
+
+    def _input_read(self, load: Node) -> str | None:
+        """The name of the input's element that a load reads directly."""
+        address = integer(load.args[0])
+        if isinstance(address, int):
+            inside = (address := address & self.memory.mask) in self._input
+            return f"input[{(address - self._input.start) // 4}]" if inside else None
+        address = Resolver(self.memory.address_bits).address(address)
+        first = parts(substitute(address, {v: 0 for v in free(address) if v is not DATA}))[1] & self.memory.mask
+        return "input[i]" if first in self._input else None
+
+    def _source(self, load: Node) -> str | None:
+        """The same, also through a copy that the call has made."""
+        address, site, _ = load.args
+        if isinstance(address, int) and (address & self.memory.mask) not in self._input:
+            addresses, until = np.array([address & self.memory.mask]), max(self.schedule.time(site.tick), 1)
+            writer = self.writers.find(addresses, np.array([until]))[0][0]
+            if writer >= 0:
+                copied = self.graph.roots(writer)[0] in self.graph.access_of
+                found = copied and self.formulas(addresses, self.memory, Formulas(()), until=until)[0]
+                is_input = found and not found.terms and len(found.addresses) == 1 and found.anchor in self._input
+                return f"input[{(found.anchor - self._input.start) // 4}]" if found and is_input else "a computed value"
+        return self._input_read(load)
+
+    @cached_property
+    def wording(self) -> Wording:
+        return Wording(self.memory, self._source)
+
+    @cached_property
+    def graph(self) -> Dependences:
+        with _limited():
+            return Dependences(self.writers, self._shortcuts, self.memory.mask)
+
+    def variants(
+        self, addresses: np.ndarray, constants: Memory, until: int | None, cuts: np.ndarray | None
+    ) -> Variants:
+        with _limited():
+            return Variants(self.graph, constants, addresses, until or self.schedule.end, cuts)
+
+    def account_for(self, outputs: Sequence[range]) -> None:
+        """Refuse whatever reaches the outputs from neither the file, its set-up nor the call's own input."""
+        reached, unknown = self._reached(outputs), self._image.unknown
+        if self._frame.unspecified is not None:
+            unknown += (
+                Unknown((range(ENTRY_STACK, ENTRY_STACK + 0x100),), missing_argument("an argument on the stack")),
+            )
+        spans = Spans(span for each in unknown for span in each.spans)
+        read = origins.read_from_outside(self.graph, reached, spans)
+        if refusal := origins.first_unknown(unknown, read[~Spans([self._input]).holds(read)]):
+            raise refusal
+        state = Spans(range(at, at + 4) for at in self._state)
+        if len(read := origins.read_from_outside(self.graph, reached, state, before_loop=True)):
+            raise state_between_calls(read.tolist(), self._image.base)
+        with _limited():
+            accounting.check_control(self._interpreter, self.graph, reached, self.wording)
+            accounting.check_strays(self._interpreter, self.graph, outputs, self.wording)
+
+    def _reached(self, outputs: Sequence[range]) -> np.ndarray:
+        addresses = np.concatenate([np.arange(span.start, span.stop, 4) for span in outputs])
+        finals = np.unique(self.writers.find(addresses, np.full(len(addresses), self.schedule.end))[0])
+        return self.graph.reached(finals[finals >= 0].tolist())
+
+    def constants_read(self, outputs: Sequence[range]) -> list[range]:
+        """Bounds on the addresses that the outputs depend on and that the call never writes."""
+        return [access.span for access in self.graph.accesses(self._reached(outputs)) if not len(access.stores)]
+
+    def unexplained(self, addresses: np.ndarray) -> BtdsecError | None:
+        """The refusal for a formula that reads these addresses, which hold neither a tensor nor a constant."""
+        varying = [at for at in addresses.tolist() if (own := self.memory.segment(at)) and own.writable]
+        return state_between_calls(varying, self._image.base) if varying else None
+
+    def nan_tests(self) -> list[str]:
+        return accounting.nan_tests(self._interpreter)
+
+    def returns_data(self, *, floating: bool) -> bool:
+        """Whether what is left in the register of a call's result depends on the input."""
+        isa, machine = self._interpreter.isa, self._machine
+        with _limited():
+            value = self.graph.simple(isa.float_argument(machine, 0) if floating else machine.state[isa.result])
+            return any(
+                node.op in ("load", "fetch") and self.wording.literal(node) is None for node in nodes_behind([value])
+            ) and varies(value)
 
     def formulas(
         self,
@@ -81,7 +204,8 @@ class Summary:
 
     def stages(self, inputs: range, outputs: list[range]) -> list[Stage]:
         with _limited():
-            stages = Stages(Dataflow(self.writers, self._shortcuts, self._loads, inputs)).find(outputs)
+            stages = Stages(Dataflow(self.writers, self._shortcuts, self._machine.loads, inputs)).find(outputs)
         self.writers.add_arrays([range(stage.addresses[0], stage.addresses[-1] + 4) for stage in stages])
         self._shortcuts = Shortcuts(self.writers, self.memory.mask)
+        vars(self).pop("graph", None)  # words that were taken for spills have turned out to be elements
         return stages

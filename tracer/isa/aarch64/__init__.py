@@ -70,6 +70,7 @@ def _instruction(address: int, size: int, mnemonic: str, text: str) -> Instructi
 class Isa(core.CallStandard):
     address_bits = 64
     arguments = tuple(f"x{n}" for n in range(8))
+    result = "x0"
 
     def __init__(self, image: Image) -> None:
         super().__init__(image)

@@ -114,6 +114,7 @@ def _instruction(address: int, size: int, mnemonic: str, text: str, *, taken: bo
 class Isa(core.CallStandard):
     address_bits = 32
     arguments = ("r0", "r1", "r2", "r3")
+    result = "r0"
 
     def __init__(self, image: Image) -> None:
         super().__init__(image)
@@ -121,6 +122,7 @@ class Isa(core.CallStandard):
         self._capstones = [capstone.Cs(capstone.CS_ARCH_ARM, mode | capstone.CS_MODE_V8) for mode in modes]
         self._decoded: dict[int, tuple[int, int, str, str]] = {}
         self._floats = self.arguments if image.soft_float else ("f0", "f1", "f2", "f3")
+        self.float_registers = () if image.soft_float else tuple((f"f{n}",) for n in range(16))
 
     def _read_ahead(self, address: int) -> None:
         """Capstone tracks an IT block only within one call, and data that follows a jump could open a false one."""

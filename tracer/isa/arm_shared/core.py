@@ -185,8 +185,6 @@ HANDLERS: dict[str, Handler] = {
 
 
 class CallStandard(InstructionSet):
-    arguments: tuple[str, ...]
-
     def begin(self, machine: Machine, stack: int, arguments: Sequence[Value]) -> None:
         size, spilled = self.address_bits // 8, arguments[len(self.arguments) :]
         stack = stack - size * len(spilled) & -16
@@ -202,7 +200,7 @@ class CallStandard(InstructionSet):
         return machine.state[self.arguments[position]]
 
     def give(self, machine: Machine, result: Value) -> None:
-        machine.state[self.arguments[0]] = result
+        machine.state[self.result] = result
 
     def leave(self, machine: Machine) -> None:
         """The return address is in a register, so there is nothing to pop."""

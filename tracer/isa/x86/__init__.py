@@ -55,6 +55,7 @@ def _instruction(address: int, size: int, mnemonic: str, text: str) -> Instructi
 
 class Isa(InstructionSet):
     address_bits = 64
+    arguments, result = ARGUMENTS, "rax"
 
     def __init__(self, image: Image) -> None:
         super().__init__(image)

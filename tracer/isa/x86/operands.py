@@ -13,6 +13,7 @@ from btdsec.tracer.summary.values import Value, add, apply
 from btdsec.tracer.summary.words import deposit, field, join
 
 SIZES = {"byte": 1, "word": 2, "dword": 4, "qword": 8, "xmmword": 16, "ymmword": 32, "zmmword": 64}
+CANARY = 0x28  # its offset in the thread's control block
 
 
 @dataclass(frozen=True)
@@ -144,4 +145,6 @@ def parse(text: str, rip: int = 0) -> Operand:
         elif name != "riz":
             displacement += rip if name == "rip" else int(name, 0)
     copies = int(match[4] or 1)
+    if match[2] == "fs" and (registers or displacement != CANARY):
+        raise ValueError("thread-local variables are not modelled")
     return Address(8 * SIZES[match[1] or "qword"] * copies, displacement, tuple(registers), match[2] == "fs", copies)

@@ -1,0 +1,187 @@
+"""Accounts for all of a kernel's code, where raising looked at a sample of its elements.
+
+The summary sorts every element by the non-linear code behind it (`Variants`). If all are alike, the sample stands for
+them. Otherwise one witness of each variant must agree with the recovered operators. Code that is left over is refused
+as a special case.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+
+import numpy as np
+
+from btdsec.graph.ir import in_order
+from btdsec.raising.audit import witnesses
+from btdsec.raising.elements import Elements
+from btdsec.raising.field import Mismatch
+from btdsec.raising.kernel import Explanation, Hypothesis, Output
+from btdsec.raising.scope import Region
+from btdsec.tracer.errors import BtdsecError, LimitError, UnsupportedError
+from btdsec.tracer.summary.accounting import gates
+from btdsec.tracer.summary.memory import Memory
+from btdsec.tracer.summary.special_cases import SIGNS, Case, argument_in, listing, nodes_behind, special_case
+from btdsec.tracer.summary.summary import Summary
+from btdsec.tracer.summary.values import Node
+from btdsec.tracer.summary.variants import Motif, Variants
+
+FEW = 8  # tests outside all loops; more are a layer that was unrolled
+SEARCHED = 1 << 14  # elements that are looked at one by one, to place a difference that verification found
+
+
+class Audit:
+    """One tensor that a kernel, or a stretch of one, leaves at `addresses`. The other arguments are `Output`'s."""
+
+    def __init__(
+        self,
+        summary: Summary,
+        addresses: np.ndarray,
+        regions: Sequence[Region],
+        constants: Memory,
+        *,
+        until: int | None = None,
+        aliases: np.ndarray | None = None,
+    ) -> None:
+        self._summary, self._addresses, self._regions, self._constants = summary, addresses, regions, constants
+        self._until, self._cuts = until, None if aliases is None else aliases > 0
+        self._output = Output(summary, addresses.take, regions, constants, until=until, aliases=aliases)
+        self.recovered: list[Case] = []  # the special cases that became part of the model
+
+    def explain(self, rounds: Callable[[Elements], Iterator[list[Hypothesis]]]) -> Explanation:
+        """`Output.explain`, for every element. A failure names the special case or the state that caused it."""
+        try:
+            self._found = found = self._output.explain(rounds)
+        except (Mismatch, UnsupportedError, LimitError, RecursionError) as failure:
+            with suppress(LimitError, RecursionError):
+                if cause := self._cause():
+                    raise cause from failure
+            if isinstance(failure, RecursionError):
+                raise LimitError("its conditions are nested too deeply to follow") from None
+            raise
+        variants = self._variants
+        if np.ptp(variants.of_elements):
+            self._check(witnesses.chosen(variants.of_elements, found.layout))
+        ops = {tensor.op for tensor in in_order([found.tensor], [region.placed.tensor for region in found.regions])}
+        if ops & {"Equal", "Where"} and (rare := self._rare()):
+            if "Equal" in ops and any(self._summary.wording.is_equality(node) for node in rare):
+                raise special_case(self._cases(rare))
+            self.recovered = self._cases([node for node in rare if self._is_isolated(node)])
+        return found
+
+    def search(self) -> None:
+        """Compare every element with the operators, which also finds a special case that is linear."""
+        if len(self._addresses) <= SEARCHED:
+            self._check(np.arange(len(self._addresses)))
+
+    @property
+    def compared(self) -> set[float]:
+        """The constants that the code compares its data against."""
+        tests = {motif: node for node, motif in self._variants.motifs.items() if node.op in SIGNS}
+        return {number for node in tests.values() for number in self._summary.wording.constants(node)}
+
+    @cached_property
+    def _variants(self) -> Variants:
+        return self._summary.variants(self._addresses, self._constants, self._until, self._cuts)
+
+    def _check(self, offsets: np.ndarray) -> None:
+        variants, wrong = self._variants, offsets
+        for elements in self._output.readings:
+            if not len(wrong := witnesses.disagreeing(elements, wrong, self._found)):
+                return
+        if cause := self._unknown_origin(wrong[:FEW]):
+            raise cause
+        right = np.setdiff1d(offsets, wrong)
+        blamed, usual = (
+            frozenset().union(*[variants.sets[n] for n in variants.of_elements[own]]) for own in (wrong, right)
+        )
+        motifs = {
+            motif[: len(own)]
+            for motif in (blamed - usual or blamed)
+            for own in {*variants.motifs.values()}
+            if motif[: len(own)] == own
+        }
+        nodes = [node for node, motif in variants.motifs.items() if motif in motifs]
+        nodes = list(filter(self._summary.wording.is_telling, nodes)) or [n for n in nodes if n.op in SIGNS] or nodes
+        patches = [store for store, motif in variants.patches.items() if motif in blamed - usual]
+        store = self._summary.graph.nonlinear[nodes[0]] if nodes else (patches or [variants.last[wrong[0]]])[0]
+        alike = np.flatnonzero(np.isin(variants.of_elements, variants.of_elements[wrong])) if blamed - usual else wrong
+        raise special_case([self._case(store, nodes, alike)])
+
+    def _cause(self) -> BtdsecError | None:
+        variants, summary = self._variants, self._summary
+        if missing := argument_in(variants.motifs):
+            return missing
+        for loop, guard in gates(summary.graph, variants.reached):
+            tests = [node for node in nodes_behind([guard]) if node.op in SIGNS and node.op[0] == "f"]
+            if tests := list(filter(summary.wording.is_telling, tests)) or tests[:1] * (len(tests) == 1):
+                case = {"address": summary.where(loop.address), "condition": summary.wording.condition(tests)}
+                return special_case([case | {"elements": "a whole loop"}])
+        some = np.unique([0, len(self._addresses) // 2, *np.unique(variants.of_elements, return_index=True)[1][:FEW]])
+        rare = self._rare()
+        return special_case(self._cases(rare)) if rare else self._unknown_origin(some) or self._patched()
+
+    def _patched(self) -> BtdsecError | None:
+        """A constant that is stored into one element, outside all loops."""
+        variants = self._variants
+        stores = [store for store, motif in variants.patches.items() if isinstance(motif[1], int)]
+        cases = [self._case(store, [], variants.touched([variants.patches[store]])) for store in stores[: FEW + 1]]
+        return special_case(cases) if 0 < len(cases) <= FEW else None
+
+    def _unknown_origin(self, offsets: np.ndarray) -> BtdsecError | None:
+        formulas = self._output.readings[0].at(offsets.tolist(), True)
+        parts = witnesses.parts(formulas)
+        if witnesses.has_unknown(parts) and (missing := argument_in(self._variants.motifs)):
+            return missing
+        read = witnesses.reads(parts)
+        for region in self._regions:
+            read = read[(read < region.address) | (read >= region.end)]
+        return self._summary.unexplained(read)
+
+    def _is_isolated(self, node: Node) -> bool:
+        """Whether its motif occurs just a few times, outside all loops."""
+        motifs, graph = self._variants.motifs, self._summary.graph
+        alike = self._by_motif[motifs[node]]
+        return len(alike) <= min(FEW, max(len(self._addresses) - 1, 1)) and all(
+            graph.runs_once(other) for other in alike
+        )
+
+    @cached_property
+    def _by_motif(self) -> dict[Motif, list[Node]]:
+        found: dict[Motif, list[Node]] = {}
+        for node, motif in self._variants.motifs.items():
+            found.setdefault(motif, []).append(node)
+        return found
+
+    def _rare(self) -> list[Node]:
+        """The tests that no activation or pool would make, and that are isolated or touch few elements."""
+        variants, wording, rare = self._variants, self._summary.wording, []
+        for motif, nodes in self._by_motif.items():
+            if wording.is_telling(nodes[0]):
+                share = len(variants.touched([motif])) / len(self._addresses)
+                if 0 < share < (1 if wording.is_equality(nodes[0]) else 0.25) or (
+                    share and self._is_isolated(nodes[0])
+                ):
+                    rare += nodes
+        return rare
+
+    def _cases(self, tests: list[Node]) -> list[Case]:
+        """One for each store that depends on some of the tests."""
+        by_store: dict[int, list[Node]] = {}
+        for node in tests:
+            by_store.setdefault(self._summary.graph.nonlinear[node], []).append(node)
+        motifs = self._variants.motifs
+        return [
+            self._case(store, nodes, self._variants.touched({motifs[node] for node in nodes}))
+            for store, nodes in list(by_store.items())[:FEW]
+        ]
+
+    def _case(self, store: int, tests: list[Node], elements: np.ndarray) -> Case:
+        size, own = len(self._addresses), self._summary.writers.stores[store]
+        some = f"element{'s' * (len(elements) > 1)} {listing(list(map(str, elements.tolist())))}"
+        return {
+            "address": self._summary.where(own.at),
+            "condition": self._summary.wording.condition(tests[: 8 * FEW]),
+            "elements": f"{some if len(elements) < size else 'every element'} of a tensor of {size:,}",
+        }

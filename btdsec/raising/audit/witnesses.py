@@ -1,0 +1,150 @@
+"""Chooses elements that stand for all others, and compares their own formulas with the recovered operators."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from btdsec.graph.ir import FLOAT, Graph, Tensor, in_order
+from btdsec.graph.runtime import evaluate
+from btdsec.raising.elements import Elements
+from btdsec.raising.field import close
+from btdsec.raising.kernel import Explanation
+from btdsec.raising.layout import Layout
+from btdsec.raising.lifting import COMPARISONS, EXTREMES, OPERATORS
+from btdsec.raising.scope import Region
+from btdsec.tracer.summary.curves import FUNCTIONS
+from btdsec.tracer.summary.formula import NO_ADDRESSES, Formula, Term
+
+Part = Formula | Term
+OPS = OPERATORS | COMPARISONS | EXTREMES
+PIECEWISE_LINEAR = frozenset([*COMPARISONS, *EXTREMES, "select", "fabs", "shared"])
+# Of the random inputs. The larger ones would leave a smooth function ill-conditioned, and are used only without one.
+SCALES, LARGE_SCALES = (1, 1, 1, 0.2), (30, 30, 1000)
+TOLERANCE = 2e-3  # of the signal
+BATCH = 256  # elements whose formulas are asked for at once
+
+
+def chosen(variants: np.ndarray, layout: Layout) -> np.ndarray:
+    """An offset for each box of elements of one variant. Slices along an axis that look alike belong to one box."""
+    offsets = layout.offsets(np.arange(layout.size)).reshape(layout.shape)
+    for axis in range(offsets.ndim):
+        slices = np.moveaxis(variants[offsets], axis, 0)
+        last = {row.tobytes(): index for index, row in enumerate(slices)}
+        offsets = offsets.take(sorted(last.values()), axis)
+    if offsets.size > BATCH:  # irregular: the first and the last of each variant
+        own = variants[offsets := offsets.ravel()]
+        ends = [np.unique(own, return_index=True)[1], len(own) - 1 - np.unique(own[::-1], return_index=True)[1]]
+        offsets = offsets[np.concatenate([*ends, np.linspace(0, len(own) - 1, BATCH // 4, dtype=int)])]
+    return np.unique(offsets)
+
+
+def parts(formulas: Iterable[Formula]) -> list[Part]:
+    """The formulas and all that they consist of, each after its operands."""
+    seen: set[Part] = set()
+    order, todo = list[Part](), list[tuple[Part, bool]]((formula, False) for formula in formulas)
+    while todo:
+        part, ready = todo.pop()
+        if ready:
+            order.append(part)
+        elif part not in seen:
+            seen.add(part)
+            inner = part.args if isinstance(part, Term) else [term for term, _ in part.terms]
+            todo += [(part, True), *[(operand, False) for operand in inner]]
+    return order
+
+
+def reads(found: Sequence[Part]) -> np.ndarray:
+    return np.unique(np.concatenate([NO_ADDRESSES, *[part.addresses for part in found if isinstance(part, Formula)]]))
+
+
+def has_unknown(found: Sequence[Part]) -> bool:
+    return any(isinstance(part, Term) and part.op == "unknown" for part in found)
+
+
+def disagreeing(elements: Elements, offsets: np.ndarray, found: Explanation) -> np.ndarray:
+    """The offsets whose formula has a step that the operators lack, or gives other numbers on random inputs."""
+    operators, wrong = _Operators(found), []
+    for start in range(0, len(offsets), BATCH):
+        own = offsets[start : start + BATCH]
+        formulas = elements.at(own.tolist(), True)
+        order = parts(formulas)
+        foreign: set[Part] = set()
+        for part in order:
+            inner = part.args if isinstance(part, Term) else [term for term, _ in part.terms]
+            if foreign.intersection(inner) or not operators.have(part):
+                foreign.add(part)
+        differs = operators.differ([part for part in order if part not in foreign], formulas, own)
+        wrong += [
+            offset for offset, formula, bad in zip(own, formulas, differs, strict=True) if bad or formula in foreign
+        ]
+    return np.array(wrong, int)
+
+
+class _Operators:
+    def __init__(self, found: Explanation) -> None:
+        self._found, known = found, [region.placed.tensor for region in found.regions]
+        self._steps = in_order([found.tensor], known)
+        used = {found.tensor, *[source for step in self._steps for source in step.inputs]}
+        self._regions = [region for region in found.regions if region.placed.tensor in used]
+        self._draws: tuple[list[np.ndarray], np.ndarray] | None = None
+
+    def have(self, part: Part) -> bool:
+        """Whether some operator does this step, with the same constants."""
+        if isinstance(part, Formula):
+            return sum(len(_inside(region, part.addresses)) for region in self._regions) == len(part.addresses)
+        if part.op not in OPS or part.op in ("fmul", "fdiv"):
+            integers = any(step.op in ("Gather", "Sign") for step in self._steps)  # an embedding, or a truncation
+            return part.op in ("shared", "fmul", "fdiv") or (integers and part.op != "unknown")
+        name = OPS[part.op]
+        steps = [step for step in self._steps if name in step.op or (part.op in EXTREMES and step.op == "Pad")]
+        constants = [_constants(step) for step in steps]
+        wanted = [arg.bias for arg in part.args if arg.bits is not None]
+        return bool(steps) and all(any(close(own, number).any() for own in constants) for number in wanted)
+
+    def differ(self, order: list[Part], formulas: Sequence[Formula], offsets: np.ndarray) -> np.ndarray:
+        ops = {part.op for part in order if isinstance(part, Term)}
+        if not ops <= FUNCTIONS.keys() or any(region.placed.tensor.dtype != FLOAT for region in self._regions):
+            return np.zeros(len(offsets), bool)
+        inputs, results = self._drawn()
+        count = len(results) if ops <= PIECEWISE_LINEAR else len(SCALES)
+        values: dict[Part, Any] = {}
+        with np.errstate(all="ignore"):
+            for part in order:
+                values[part] = self._value(part, values, inputs)
+            own = np.array([np.broadcast_to(values.get(formula, np.nan), len(results)) for formula in formulas]).T
+            theirs = results[:, self._found.layout.indices(offsets)]
+            signal = np.abs(theirs) + np.array([np.abs(row[np.abs(row) < 1e30]).mean() for row in results])[:, None]
+            return (np.abs(own - theirs) > TOLERANCE * signal)[:count].any(0)
+
+    def _value(self, part: Part, values: dict[Part, Any], inputs: list[np.ndarray]) -> Any:
+        if isinstance(part, Term):
+            function, args = FUNCTIONS[part.op], [values[arg] for arg in part.args]
+            return reduce(function, args) if part.op in EXTREMES else function(*args)
+        total = part.bias + sum(weight * values[term] for term, weight in part.terms)
+        for region, drawn in zip(self._regions, inputs, strict=True):
+            own = _inside(region, part.addresses)
+            total = total + drawn[:, region.indices(part.addresses[own])] @ part.weights[own]
+        return total
+
+    def _drawn(self) -> tuple[list[np.ndarray], np.ndarray]:
+        if self._draws is None:
+            rng, scales = np.random.default_rng(0), np.array([*SCALES, *LARGE_SCALES], np.float32)[:, None]
+            inputs = [scales * rng.standard_normal((len(scales), r.placed.layout.size), FLOAT) for r in self._regions]
+            for drawn in inputs:
+                drawn[2] = np.abs(drawn[2])  # for a logarithm or a root
+            graph = Graph(tuple(region.placed.tensor for region in self._regions), (self._found.tensor,))
+            self._draws = inputs, evaluate(graph, inputs)[0].reshape(len(scales), -1)
+        return self._draws
+
+
+def _inside(region: Region, addresses: np.ndarray) -> np.ndarray:
+    return np.flatnonzero((addresses >= region.address) & (addresses < region.end))
+
+
+def _constants(step: Tensor) -> np.ndarray:
+    given = [source.value.ravel() for source in step.inputs if source.op == "Constant"]
+    return np.concatenate([*given, np.array([step.attrs.get("value", 0.0)] * (step.op == "Pad"), FLOAT)])

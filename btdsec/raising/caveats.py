@@ -1,0 +1,28 @@
+"""Sentences about what a binary does and its recovered network does not."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from btdsec.tracer.formats.function import returning
+from btdsec.tracer.program import Frame, Image
+from btdsec.tracer.summary.special_cases import listing
+from btdsec.tracer.summary.summary import Summary
+
+
+def of_nan_tests(addresses: Sequence[str]) -> list[str]:
+    sentence = (
+        f"The code tests for NaN at {listing(list(addresses))}. The model drops that guard, "
+        "so the two may differ where a value is NaN."
+    )
+    return [sentence] if addresses else []
+
+
+def of_returned(image: Image, frame: Frame, summary: Summary) -> list[str]:
+    """For a function whose signature nobody stated."""
+    kinds = [("an integer", returning.INTEGER, False), *[("a float", returning.FLOAT, True)] * (not frame.result)]
+    return [
+        f"The function appears to return {kind} that depends on its input. That return value is no output of the model."
+        for kind, registers, floating in kinds
+        if summary.returns_data(floating=floating) and returning.may_return(image, frame.entry, registers[image.isa])
+    ]
