@@ -35,6 +35,7 @@ class Access:
     offsets: list[int] = field(default_factory=list)
     span: range = range(0)
     stores: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+    words: np.ndarray | None = None
 
 
 class Dependences:
@@ -104,11 +105,16 @@ class Dependences:
     def accesses(self, reached: np.ndarray) -> list[Access]:
         return [access for access in self._accesses.values() if reached[self.vertices[access]]]
 
-    def addresses(self, access: Access, reached: np.ndarray) -> np.ndarray:
-        """The words that the reached loads of an access may read."""
-        offsets = [o for load, o in zip(access.loads, access.offsets, strict=True) if reached[self.vertices[load]]]
+    def words(self, access: Access, reached: np.ndarray | None = None) -> np.ndarray:
+        """The ascending addresses of the words that an access may read, or that its `reached` loads may."""
+        if reached is None and access.words is not None:
+            return access.words
+        pairs = zip(access.loads, access.offsets, strict=True)
+        offsets = np.unique([offset for load, offset in pairs if reached is None or reached[self.vertices[load]]])
         bases = np.unique(evaluate(access.base, self.schedule.grid(loops_of(access.base))[0]))
-        return np.unique(np.add.outer(bases, np.unique(offsets)) & self._mask & -4)
+        words = np.unique(np.add.outer(bases, offsets) & self._mask & -4)
+        access.words = words if reached is None else access.words
+        return words
 
     def period(self, access: Access) -> tuple[int, int]:
         """When its loop nest starts and ends."""

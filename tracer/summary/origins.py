@@ -59,7 +59,7 @@ def read_from_outside(
     found = [np.zeros(0, np.int64)]
     for access in graph.accesses(reached):
         if spans.overlaps(access.span):
-            addresses = graph.addresses(access, reached)
+            addresses = graph.words(access, reached)
             addresses = addresses[spans.holds(addresses)]
             found.append(
                 addresses[

@@ -48,7 +48,6 @@ class Variants:
         self._open: dict[Hashable, list[Hashable]] = {}  # a cycle's head, to the results that took it for empty
         self._assumed: set[Hashable] = set()
         self._carrying: dict[Hashable, set[Loop]] = {}
-        self._maps: dict[Access, np.ndarray] = {}
 
         self.last, times = self._writers.find(addresses, np.full(len(addresses), until))
         finals = np.flatnonzero(np.bincount(self.last + 1)[1:]).tolist()
@@ -231,7 +230,6 @@ class Variants:
 
     def _written(self, stores: np.ndarray, times: np.ndarray, *, cut: bool = True) -> Any:
         """The variants of what these executions of stores wrote. A store of -1 stands for none."""
-        result = np.zeros(stores.shape, int)
         present = np.flatnonzero(np.bincount(stores.ravel() + 1)[1:])
         present = present[self._marked[present] & ~(self._cuts[present] & cut)].tolist()
         found = {position: self._store(position) for position in present}
@@ -261,9 +259,8 @@ class Variants:
             if type(held) is int and not (held and len(inside)):
                 return held
             if not len(inside):
-                return _squeezed(
-                    held[np.clip((self._address(load, self._env) - access.span.start) // 4, 0, len(held) - 1)]
-                )
+                position = np.searchsorted(self._graph.words(access), self._address(load, self._env) & -4)
+                return _squeezed(np.asarray(held.take(position, mode="clip")))
         # Which store it reads can change with the loops that move an address or decide a guard. Of the others, the
         # first and the last iteration stand for all, unless what is stored changes along them.
         families = [self._writers.families[index] for index in np.unique(self._writers.family_of[inside])]
@@ -278,7 +275,7 @@ class Variants:
             whole |= changing
 
     def _before_nest(self, access: Access) -> Any:
-        addresses = np.arange(access.span.start, access.span.stop, 4)
+        addresses = self._graph.words(access)
         return self._written(*self._writers.find(addresses, np.full(len(addresses), self._graph.period(access)[0])))
 
     def _executions(self, load: Node, whole: set[Loop]) -> tuple[Any, set[Loop]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from functools import reduce
 from typing import Any
@@ -133,11 +134,12 @@ class _Operators:
     def _drawn(self) -> tuple[list[np.ndarray], np.ndarray]:
         if self._draws is None:
             rng, scales = np.random.default_rng(0), np.array([*SCALES, *LARGE_SCALES], np.float32)[:, None]
-            inputs = [scales * rng.standard_normal((len(scales), r.placed.layout.size), FLOAT) for r in self._regions]
-            for drawn in inputs:
-                drawn[2] = np.abs(drawn[2])  # for a logarithm or a root
-            graph = Graph(tuple(region.placed.tensor for region in self._regions), (self._found.tensor,))
-            self._draws = inputs, evaluate(graph, inputs)[0].reshape(len(scales), -1)
+            tensors = dict.fromkeys(region.placed.tensor for region in self._regions)  # a copy is its source's tensor
+            drawn = {x: scales * rng.standard_normal((len(scales), math.prod(x.shape)), FLOAT) for x in tensors}
+            for values in drawn.values():
+                values[2] = np.abs(values[2])  # for a logarithm or a root
+            (results,) = evaluate(Graph(tuple(drawn), (self._found.tensor,)), list(drawn.values()))
+            self._draws = [drawn[region.placed.tensor] for region in self._regions], results.reshape(len(scales), -1)
         return self._draws
 
 
