@@ -27,7 +27,9 @@ def op(name, *inputs, **attrs):
     dtype = next(x.dtype for x in reversed(inputs) if isinstance(x, Tensor))
     dtype = FLOAT if dtype.kind == "b" else dtype
     tensors = [x if isinstance(x, Tensor) else constant(x, dtype) for x in inputs]
-    return elementwise(name, *tensors, dtype=np.dtype(bool) if name.startswith("Less") else None, **attrs)
+    return elementwise(
+        name, *tensors, dtype=np.dtype(bool) if name.startswith(("Less", "Equal", "And")) else None, **attrs
+    )
 
 
 def add(x, y):

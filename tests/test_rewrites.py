@@ -89,6 +89,39 @@ def test_a_distant_clamp_is_not_lost():
     assert operators(graph) == ["Silu", "Min"]
 
 
+SPECIAL_CASES = {
+    "equal": lambda v: op("Equal", v, 0.5),
+    "between": lambda v: op("And", op("Less", 0.499, v), op("Less", v, 0.501)),
+    "near": lambda v: op("Less", op("Abs", add(v, -3)), 1e-4),
+    "near, squared": lambda v: op("Less", add(mul(v, add(v, -6)), 9), 1e-6),
+    "beyond": lambda v: op("Less", 1e12, v),
+}
+NAMED = {
+    "Relu": lambda x: op("Max", x, 0),
+    "PRelu": lambda x: op("Where", op("Less", x, 0), mul(x, weights(4, 1)), x),
+    "Softmax": lambda x: op("Div", e := op("Exp", sub(x, reduce("ReduceMax", x, 2))), reduce("ReduceSum", e, 2)),
+}
+
+
+@pytest.mark.parametrize("case", SPECIAL_CASES)
+@pytest.mark.parametrize("name", NAMED)
+def test_a_name_never_swallows_a_special_case(name, case):
+    x = source(4, 50)
+    assert operators(simplified(NAMED[name](x))) == [name]
+    assert "Where" in operators(simplified(op("Where", SPECIAL_CASES[case](x), 99, NAMED[name](x))))
+
+
+def test_a_spike_made_of_clamps_is_not_lost():
+    x = source(50)
+    spike = op("Max", add(mul(op("Abs", add(x, -3)), -1e4), 1), 0)
+    assert "Abs" in operators(simplified(add(op("Max", x, 0), spike)))
+
+
+def test_a_faint_bias_before_a_relu_is_no_slope():
+    y = op("Max", add(conv(source(3, 6, 6), 4), 1e-9 * weights(4, 1, 1).value), 0)
+    assert operators(simplified(y)) == ["Conv", "Relu"]
+
+
 @pytest.mark.parametrize("kind", ["HardSwish", "Silu", "PRelu"])
 def test_a_bias_that_was_multiplied_out_returns_to_its_layer(kind):
     t, b, slope = conv(source(3, 6, 6), 4), weights(4, 1, 1).value, weights(4, 1, 1).value

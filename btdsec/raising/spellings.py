@@ -7,12 +7,13 @@ Their elements must come out alike, or they would pass for the pieces of a conca
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
-from functools import cache
+from collections.abc import Iterable, Sequence
+from functools import cache, partial
 
 import numpy as np
 
-from btdsec.tracer.summary.curves import FUNCTIONS, curve
+from btdsec.tracer.summary.breakpoints import around_breakpoints
+from btdsec.tracer.summary.curves import FUNCTIONS, curve, parts_of, switches
 from btdsec.tracer.summary.formula import Formula, Formulas, Term
 from btdsec.tracer.summary.sharing import WIDE
 
@@ -26,6 +27,7 @@ class Spellings:
         self._make = make
         self._first: Formula | None = None
         self._respelt = cache(self._respell)
+        self._same_curve = cache(_same_curve)
         self._known: list[tuple[np.ndarray, Terms, Formula]] = []
         self._inputs: dict[Term, Formula | None] = {}
 
@@ -80,15 +82,27 @@ class Spellings:
         return self._make.sum(formula.bias, terms, formula.addresses, formula.weights, formula.origins)
 
     def _usual(self, terms: Terms, x: Formula) -> Terms:
+        """These terms, which are a function of `x`, as that function was spelt when it was first seen."""
         values = curve(terms, x, GRID)
         for known, spelling, old in self._known:
-            finite = np.isfinite(values) & np.isfinite(known)
-            if (
-                (old.kind, len(old.addresses) == 1) == (x.kind, len(x.addresses) == 1)
-                and finite.mean() > 0.3
-                and np.allclose(values[finite], known[finite], 1e-5, 1e-6)
-            ):
-                return self._moved(spelling, old, x)
+            if (old.kind, len(old.addresses) == 1) == (x.kind, len(x.addresses) == 1) and _agree(values, known):
+                usual = self._moved(spelling, old, x)
+                if usual == terms or self._same_curve(tuple(self._moved(terms, x, old)), tuple(spelling), old):
+                    return usual
         if len(self._known) < WIDE:
             self._known.append((values, terms, x))
         return terms
+
+
+def _agree(a: np.ndarray, b: np.ndarray) -> bool:
+    finite = np.isfinite(a) & np.isfinite(b)
+    return finite.mean() > 0.3 and np.allclose(a[finite], b[finite], 1e-5, 1e-6)
+
+
+def _same_curve(first: Sequence[tuple[Term, float]], second: Sequence[tuple[Term, float]], x: Formula) -> bool:
+    """Whether two functions of `x` agree even where either changes its course. No sample would meet an equality."""
+    both = [*first, *second]
+    if any(part.op == "feq" and part.args[0] is not part.args[1] for part in parts_of(both, x)):
+        return False
+    points = around_breakpoints(partial(switches, both, x), GRID)
+    return points is not None and _agree(curve(first, x, points), curve(second, x, points))

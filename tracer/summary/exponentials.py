@@ -7,12 +7,13 @@ import math
 import numpy as np
 
 from btdsec.tracer.summary.arithmetic import ONE
-from btdsec.tracer.summary.curves import curve
-from btdsec.tracer.summary.formula import Formula, Formulas
+from btdsec.tracer.summary.curves import curve, parts_of
+from btdsec.tracer.summary.formula import Formula, Formulas, Term
 
 MANTISSA = 1 << 23
 RANGE = 80  # a clamp further out only keeps the result finite
 GRID = np.linspace(-20, 20, 59)
+_POLYNOMIAL = ("fmul", "shared", "floor", "rint")
 
 
 def _exponent(bits: Formula, scale: int = 1) -> tuple[Formula, int, int] | None:
@@ -25,8 +26,14 @@ def _exponent(bits: Formula, scale: int = 1) -> tuple[Formula, int, int] | None:
     return inner and (*inner[:2], inner[2] + scale * (number or 0) * (term.op == "add"))
 
 
+def _is_distant_clamp(term: Term) -> bool:
+    if term.op not in ("fmax", "fmin") or len(term.args) != 2 or term.args[1].bits is None:
+        return False
+    return term.args[1].bias <= -RANGE if term.op == "fmax" else term.args[1].bias >= RANGE
+
+
 def _unclamped(formula: Formula) -> Formula:
-    while (term := formula.matches("fmax", "fmin")) and len(term.args) == 2 and abs(term.args[1].bias) >= RANGE:
+    while (term := formula.term) and _is_distant_clamp(term):
         formula = term.args[0]
     return formula
 
@@ -40,6 +47,8 @@ def exponential(make: Formulas, polynomial: Formula, power: Formula) -> Formula 
     if rounded is None or len(rounded.args[0].terms) != 1:
         return None
     x = make.sum(0.0, [(rounded.args[0].terms[0][0], 1.0)])
+    if not all(part.op in _POLYNOMIAL or _is_distant_clamp(part) for part in parts_of(polynomial.terms, x)):
+        return None  # a test or a pole in it could hide between the points of the grid
     product = make.term("fmul", (polynomial, make.of("exp", make.scaled(found[0], math.log(2)))))
     matches = np.allclose(curve([(product, 1.0)], x, GRID), np.exp(GRID), rtol=1e-5, atol=0)
     return make.of("exp", _unclamped(x)) if matches else None

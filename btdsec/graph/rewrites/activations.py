@@ -9,7 +9,7 @@ from btdsec.graph.formula import apply, number, numeric
 from btdsec.graph.ir import FLOAT, Tensor, constant, elementwise
 from btdsec.graph.ops import ACTIVATIONS, ELEMENTWISE, is_constant, per_channel, scalar, variables
 from btdsec.graph.rewrites.arithmetic import scaled
-from btdsec.graph.rewrites.curves import GRID, TOLERANCE, X, match_curve
+from btdsec.graph.rewrites.curves import TOLERANCE, X, match_curve
 from btdsec.graph.rewrites.engine import Usage
 
 # As a tree, a region that reuses its values can be exponentially larger than it is as a graph.
@@ -22,6 +22,8 @@ def name_activation(t: Tensor, usage: Usage) -> Tensor | None:
     """Of all regions that end here, the one whose name saves the most operators."""
 
     def allowed(x: Tensor) -> bool:
+        if x.op == "Equal" and x.inputs[0] is not x.inputs[1]:
+            return False  # no sample of a curve would meet it
         return x.op in ELEMENTWISE and x.shape == t.shape and (x.dtype == FLOAT or x.dtype.kind == "b")
 
     best, most = None, 1e-6
@@ -77,14 +79,22 @@ def _as_curve(source: Tensor, inside: list[Tensor]) -> tuple[Tensor, float] | No
     return scaled(named, match.gain, match.offset), match.steps + 1 - _NAME_BONUS
 
 
+def _is_homogeneous(inside: list[Tensor]) -> bool:
+    """Whether f(a x) = a f(x) for every positive a. The values at -1 and 1 then settle all others."""
+    if any(t.op not in _PIECEWISE_LINEAR or (t.op == "Mul" and not _is_linear(t)) for t in inside):
+        return False
+    return not any(is_constant(c) and c.value.any() for t in inside if t.op != "Mul" for c in t.inputs)
+
+
 def _as_prelu(source: Tensor, inside: list[Tensor], vector: Tensor) -> tuple[Tensor, float] | None:
     """A leaky ReLU whose slope depends on the channel."""
     values, p = per_channel(vector.value, source.shape), sympy.Symbol("p")
-    if values is None or len(inside) < 2 or any(t.op not in _PIECEWISE_LINEAR for t in inside):
+    if values is None or len(inside) < 2 or not _is_homogeneous(inside):
         return None
-    function, x = numeric(_expression(inside, {source: X, vector: p}), (X, p)), GRID[::16, None]
-    slopes = -function(np.array(-1.0), values.astype(float)) + np.zeros(len(values))
-    if not np.allclose(function(x, values), np.where(x < 0, slopes * x, x), TOLERANCE, 0):
+    function = numeric(_expression(inside, {source: X, vector: p}), (X, p))
+    left, right = (function(np.array(x), values.astype(float)) + np.zeros(len(values)) for x in (-1.0, 1.0))
+    slopes = -left
+    if not np.ptp(slopes) or not np.allclose(right, 1, TOLERANCE, 0):
         return None
     weight = constant(slopes.reshape(-1, *(1,) * (len(source.shape) - 2)))
     return Tensor("PRelu", (source, weight), source.shape), 1 - _NAME_BONUS

@@ -14,13 +14,16 @@ from typing import Any
 import numpy as np
 import sympy
 
-from btdsec.graph.formula import NUMERIC, numeric
+from btdsec.graph.formula import NUMERIC, apply, numeric
+from btdsec.graph.ir import Tensor, elementwise
+from btdsec.tracer.summary.breakpoints import around_breakpoints
 
 X = sympy.Symbol("x")
 TOLERANCE = 1e-5
 _SIDE = np.concatenate([np.geomspace(1e-4, 0.1, 8), np.linspace(0.13, 9.97, 100), np.geomspace(11, 1e9, 60)])
 GRID = np.concatenate([-_SIDE[::-1], _SIDE])
 _NEAR = np.abs(GRID) < 10
+_TESTS = ("Less", "LessOrEqual", "Max", "Min", "Clip")
 
 _FIXED: dict[str, tuple[str, dict[str, Any]]] = {
     **{op: (op, {}) for op in ("Relu", "Sigmoid", "Tanh", "Silu", "HardSwish", "Gelu", "Softplus", "Mish")},
@@ -66,7 +69,27 @@ def match_curve(expression: sympy.Expr, arguments: tuple[tuple[float, float], ..
             outer = _fit(values, curve)
             if outer and (best is None or Match(op, attrs, scale, shift, *outer).steps < best.steps):
                 best = Match(op, attrs, scale, shift, *outer)
-    return best
+    return best if best and _holds_at_breakpoints(expression, best) else None
+
+
+def _switches(expression: sympy.Expr) -> sympy.Tuple:
+    """The expressions at whose zeros this one may change its course."""
+    found = {X, *expression.atoms(sympy.Add)}
+    for call in expression.atoms(sympy.Function):
+        first, *others = call.args
+        found |= {first - other for other in others} if call.func.__name__ in _TESTS else {first}
+    return sympy.Tuple(*sorted(found, key=hash))
+
+
+def _holds_at_breakpoints(expression: sympy.Expr, match: Match) -> bool:
+    """A special case, such as another result for 0.499 < x < 0.501, would slip between the points of the grid."""
+    points = around_breakpoints(numeric(_switches(expression), (X,)), (GRID - match.shift) / match.scale)
+    if points is None:
+        return False
+    z, values = match.scale * points + match.shift, numeric(expression, (X,))(points)
+    source = Tensor("Input", (), z.shape)
+    curve = numeric(apply(elementwise(match.op, source, **match.attrs), [X]), (X,))(z)
+    return np.isfinite(values[np.abs(z) < 80]).all() and _agrees(z, values, curve, match.gain, match.offset)
 
 
 @lru_cache(maxsize=1)
@@ -99,7 +122,11 @@ def _fit(values: np.ndarray, curve: np.ndarray) -> tuple[float, float] | None:
         return None
     gain = 1.0 if abs(gain - 1) < TOLERANCE / 2 else rounded(gain)
     offset = 0.0 if abs(offset) < abs(gain) * TOLERANCE / 2 else rounded(offset)
-    # Far out, x * g(x) magnifies the rounding of a g that should have reached zero.
-    allowed = TOLERANCE * (abs(gain) + np.abs(values)) + 2e-7 * np.abs(gain * GRID) * (np.abs(curve).max() > 1e8)
+    return (gain, offset) if _agrees(GRID, values, curve, gain, offset) else None
+
+
+def _agrees(z: np.ndarray, values: np.ndarray, curve: np.ndarray, gain: float, offset: float) -> bool:
+    # Far out, z * g(z) magnifies the rounding of a g that should have reached zero.
+    allowed = TOLERANCE * (abs(gain) + np.abs(values)) + 2e-7 * np.abs(gain * z) * (np.abs(curve).max() > 1e8)
     errors = np.abs(gain * curve + offset - values)
-    return (gain, offset) if (errors <= allowed)[np.isfinite(values)].all() else None
+    return bool((errors <= allowed)[np.isfinite(values)].all())

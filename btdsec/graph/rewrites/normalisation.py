@@ -1,7 +1,8 @@
 """Softmax, LayerNorm, InstanceNorm and LRN, known by what they compute and not by how they are spelt.
 
 Each is arithmetic and reductions on one tensor. Such a region suggests candidates, and one replaces it only if the two
-agree on faint, ordinary and loud inputs.
+agree on faint, ordinary and loud inputs. Random inputs would miss a special case, so a region holds no test, and no
+clamp but those that keep an exponential or a root finite.
 """
 
 from __future__ import annotations
@@ -13,13 +14,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from btdsec.graph.ir import FLOAT, Graph, Shape, Tensor, constant, reshape, transpose
-from btdsec.graph.ops import ARITHMETIC, MOVES, REDUCTIONS, along, is_constant, per_channel, scalar, with_constant
+from btdsec.graph.ops import MOVES, REDUCTIONS, along, is_constant, per_channel, scalar, with_constant
 from btdsec.graph.rewrites.arithmetic import scaled
 from btdsec.graph.rewrites.engine import Usage
 from btdsec.graph.rewrites.reductions import long_axes
 from btdsec.graph.runtime import Session, evaluate
 
-_ALLOWED = ARITHMETIC | REDUCTIONS | MOVES | {"Slice", "Pad", "AveragePool", "Expand"}
+_SMOOTH = frozenset({"Add", "Sub", "Mul", "Div", "Pow", "Neg", "Exp", "Log", "Sqrt"})
+_ALLOWED = _SMOOTH | REDUCTIONS | MOVES | {"Max", "Min", "Slice", "Pad", "AveragePool", "Expand"}
+_EXP_RANGE = 80
 _LOUDNESS = (0.002, 1, 8)  # epsilon matters to the first
 _TOLERANCE = 1e-4
 # An LRN's window shows only on loud inputs, where onnxruntime's running sum over the channels loses digits.
@@ -42,6 +45,8 @@ def _identify(x: Tensor, inside: list[Tensor]) -> Tensor | None:
     sums = [t for t in inside if t.op in ("ReduceSum", "ReduceMean")]
     if not ops & {"Div", "Pow", "Sqrt", "Log"} or not (sums or ops & {"Slice", "AveragePool"}):
         return None
+    if not all(_is_harmless(t, inside) for t in inside if t.op in ("Max", "Min")):
+        return None
     region = Session(Graph((x,), (root,)))
     levels, tolerance = (_LOUDNESS, _TOLERANCE) if sums else (_LRN_LOUDNESS, _LRN_TOLERANCE)
     probes = _probes(x, levels)
@@ -58,6 +63,18 @@ def _identify(x: Tensor, inside: list[Tensor]) -> Tensor | None:
         if (np.abs(actual - expected) <= tolerance * scale + 1e-6).all():
             return reshape(candidate, root.shape)
     return None
+
+
+def _is_harmless(clamp: Tensor, inside: list[Tensor]) -> bool:
+    """Whether a Max or Min is a step of a short reduction, or only keeps its user's argument in range."""
+    bound, users = scalar(clamp.inputs[1]), [t for t in inside if clamp in t.inputs]
+    if bound is None:
+        return all(x.op in (clamp.op, "Slice", *MOVES) for x in clamp.inputs)
+    if clamp.op == "Max" and bound == 0:  # of a variance, perhaps before epsilon is added
+        roots = [t for user in users for t in ([u for u in inside if user in u.inputs] if user.op == "Add" else [user])]
+        return bool(roots) and all(t.op == "Sqrt" for t in roots)
+    distant = bound <= -_EXP_RANGE if clamp.op == "Max" else bound >= _EXP_RANGE
+    return distant and all(user.op in ("Exp", "Max", "Min") for user in users)
 
 
 def _probes(x: Tensor, levels: tuple[float, ...]) -> np.ndarray:
