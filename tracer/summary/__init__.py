@@ -4,14 +4,28 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from btdsec.tracer.errors import UnsupportedError
 from btdsec.tracer.program import Frame, Image
+from btdsec.tracer.summary import numeric
 
 if TYPE_CHECKING:
     from btdsec.tracer.summary.summary import Summary
+
+FIRST_PATIENCE = 8
 
 
 def summarise(image: Image, frame: Frame, tensors: tuple[range, ...] = ()) -> Summary:
     """`tensors` are the parts of the image, if any, whose contents vary from run to run."""
     from btdsec.tracer.summary.summary import Summary  # the instruction sets import this package's other modules
 
-    return Summary(image, frame, tensors)
+    steps = FIRST_PATIENCE
+    while True:
+        token = numeric.patience.set(allowed := numeric.Patience(steps))
+        try:
+            return Summary(image, frame, tensors)
+        except UnsupportedError:
+            if not allowed.ran_out or steps >= numeric.MAX_STEPS:
+                raise
+        finally:
+            numeric.patience.reset(token)
+        steps *= 16

@@ -12,11 +12,13 @@ from btdsec.tracer.summary.guards import Guard
 from btdsec.tracer.summary.loops import Loop
 from btdsec.tracer.summary.memory import Site
 from btdsec.tracer.summary.numeric import Environment, evaluate
+from btdsec.tracer.summary.schedule import loops_of
 from btdsec.tracer.summary.shortcuts import Shortcuts
 from btdsec.tracer.summary.values import DATA, Linear, Node, Value, free
 from btdsec.tracer.summary.writers import Family, Writers
 
 SAMPLED = 512  # executions of a load, to find who wrote what it reads
+UNROLLED, SWEPT = 32, 1 << 15  # if those show more stores than the first, up to the second are looked at
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ class Dataflow:
         first, last = (site.nest[0].start, site.nest[0].end) if site.loop else (site.tick, site.tick)
         return self._schedule.time(first), self._schedule.time(last)
 
-    def _executions(self, address: Value, site: Site) -> tuple[np.ndarray, np.ndarray]:
+    def _executions(self, address: Value, site: Site, *, every_address: bool) -> tuple[np.ndarray, np.ndarray]:
         """The addresses and the times of some of a load's executions."""
         key = (site.loop, self._schedule.conditions(site.loop, self._guards.get(site.tick, True)))
         if key not in self._iterations:
@@ -73,15 +75,21 @@ class Dataflow:
         env, address = self._iterations[key], self._schedule.resolve.address(address)
         if DATA in free(address):
             return NO_ADDRESSES, NO_ADDRESSES
+        if every_address:
+            env = self._schedule.sweep(*key, loops_of(address), env, SWEPT)
         addresses = env[None] + (evaluate(address, env) & site.memory.mask)
         return addresses, env[site.loop] + self._schedule.time(site.tick)
 
     def _source(self, load: Node) -> Source:
-        address, site, _ = load.args
+        address, site, size = load.args
         if site.tick not in self._sources:
-            addresses, times = self._executions(address, site)
-            writers, written = self.writers.find(addresses, times)
-            stores = np.unique(writers[writers >= 0]).tolist()
+            # An unrolled layer has a store for each element, and a sample of what a loop reads would miss some.
+            for every_address in (False, True):
+                addresses, times = self._executions(address, site, every_address=every_address)
+                writers, written = self.writers.find(addresses, times, size)
+                stores = np.unique(writers[writers >= 0]).tolist()
+                if len(stores) <= UNROLLED:
+                    break
             inside = bool((written > self.period(site)[0]).any())
             varies = bool(((addresses >= self._inputs.start) & (addresses < self._inputs.stop)).any())
             fixed = isinstance(self._schedule.resolve(address), int) and all(self.family(s).base == 0 for s in stores)

@@ -6,6 +6,7 @@ number of terms, as the elements of one tensor do.
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -77,6 +78,9 @@ class Formulas:
 
     def __init__(self, bounds: Iterable[int]) -> None:
         self.bounds = np.array(sorted(bounds), np.int64)
+        self._bounds = self.bounds.tolist()
+        self.multiplied_out: dict[frozenset[Formula], dict[Formula, Formula]] = {}  # what `sharing` has rebuilt
+        self._reads: dict[int, Formula] = {}
         self._known: dict[Hashable, Any] = {}
         self._kinds: dict[Hashable, int] = {frozenset(): CONSTANT_KIND}
 
@@ -93,7 +97,9 @@ class Formulas:
         return self.constant(int(to_bits(value)))
 
     def read(self, address: int) -> Formula:
-        return self.sum(0.0, (), np.array([address]), _UNIT, _NOWHERE)
+        if address not in self._reads:
+            self._reads[address] = self.sum(0.0, (), np.array([address]), _UNIT, _NOWHERE)
+        return self._reads[address]
 
     def sum(
         self,
@@ -123,10 +129,10 @@ class Formulas:
         ordered = tuple(sorted(merged.items(), key=lambda item: (item[0].kind, item[0].anchor)))
         key = (bias, ordered, addresses.tobytes(), weights.tobytes())
         if key not in self._known:
-            regions = np.searchsorted(self.bounds, addresses, "right")
-            tensors = {-1 - region for region in regions[:: max(len(regions) - 1, 1)].tolist()}
+            ends = addresses[:: max(len(addresses) - 1, 1)].tolist()
+            tensors = {-1 - bisect_right(self._bounds, address) for address in ends}
             if len(tensors) > 1:
-                tensors = set((-1 - np.unique(regions)).tolist())
+                tensors = set((-1 - np.unique(np.searchsorted(self.bounds, addresses, "right"))).tolist())
             kind = self._kind(frozenset(tensors.union([term.kind for term in merged])))
             anchor = int(addresses[0]) if len(addresses) else ordered[0][0].anchor
             self._known[key] = Formula(
@@ -138,7 +144,7 @@ class Formulas:
         """x - mean(x) keeps its mean apart: the plain sum, its weight, and the read that is left."""
         if len(weights) < 4 or len(set(weights[:4].tolist())) > 2:
             return None
-        common = float(np.median(weights[:3]))
+        common = sorted(weights[:3].tolist())[1]
         odd = np.flatnonzero(weights != common)
         if len(odd) != 1 or np.ptp(np.searchsorted(self.bounds, addresses[[0, -1]], "right")):
             return None

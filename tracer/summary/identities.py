@@ -54,6 +54,11 @@ def _product(make: Formulas, op: str, a: Formula, b: Formula) -> Formula:
     return make.of(op, a, b)
 
 
+def _operands(op: str, formula: Formula) -> tuple[Formula, ...]:
+    """Those of a maximum or minimum. Anything else is the maximum of itself."""
+    return term.args if (term := formula.matches(op)) else (formula,)
+
+
 def _extreme(make: Formulas, op: str, args: tuple[Formula, ...]) -> Formula:
     # To order the two zeros, a maximum may first swap its operands under a test of one's sign.
     if (
@@ -65,7 +70,7 @@ def _extreme(make: Formulas, op: str, args: tuple[Formula, ...]) -> Formula:
         args = a.args[1:]
     flat: dict[Formula, None] = {}
     for arg in args:
-        flat |= dict.fromkeys(term.args if (term := arg.matches(op)) else [arg])
+        flat |= dict.fromkeys(_operands(op, arg))
     varying = sorted([arg for arg in flat if arg.bits is None], key=_order)
     sign = 1 if op == "fmax" else -1
     bound = max([arg for arg in flat if arg.bits is not None], key=lambda arg: sign * arg.bias, default=None)
@@ -90,7 +95,7 @@ def _assuming(make: Formulas, formula: Formula, condition: Formula, arm: int, de
         arms = [_assuming(make, case, condition, arm, depth - 1) for case in cases[1:]]
         return formula if tuple(arms) == cases[1:] else _select(make, cases[0], *arms)
     extreme, test = formula.matches("fmax", "fmin"), condition.matches("flt")
-    if extreme and test and set(extreme.args) == set(test.args):
+    if extreme and test and set(extreme.args) == {x for arg in test.args for x in _operands(extreme.op, arg)}:
         return test.args[(extreme.op == "fmax") == (arm == 1)]
     return formula
 

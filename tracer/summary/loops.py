@@ -59,6 +59,7 @@ class Loop:
         self._closed: dict[Any, Value] = {}
         self._last: Value | None = None
         self._tracing = False
+        self._demanded: Demanded = parent._demanded if parent else Demanded()
 
     def carried(self, location: Any) -> Value:
         """What a register or slot holds when an iteration begins."""
@@ -100,7 +101,7 @@ class Loop:
     def last(self) -> Value:
         """The counter in the last iteration."""
         if self._last is None:
-            self._last = _last_iteration(self.counter, Demanded()(self.closed(integer(self.repeats))))
+            self._last = _last_iteration(self.counter, self._demanded(self.closed(integer(self.repeats))))
         return self._last
 
     def closed(self, value: Value) -> Value:
@@ -109,7 +110,8 @@ class Loop:
         for phi in phis:
             if phi not in self._closed:
                 self._solve(phi)
-        return substitute(value, self._closed, phis) if phis else value
+        # A flag in a register's low byte would otherwise drag the history of its other bytes through every outer loop.
+        return self._demanded(substitute(value, self._closed, phis)) if phis else value
 
     def _own(self, value: Value) -> frozenset[Node]:
         return frozenset([v for v in free(value) if v is not DATA and v.op == "phi" and v.args[0] is self])
@@ -132,7 +134,7 @@ class Loop:
         earlier = frozenset(reach.difference(cycle))
         forms = {other: self.closed(other) for other in earlier}
         starts = [integer(member.args[2]) for member in cycle]
-        steps = [substitute(integer(self.following(member)), forms) for member in cycle]
+        steps = [self._demanded(substitute(integer(self.following(member)), forms)) for member in cycle]
         form = self._affine(phi, starts[0], steps[0]) if len(cycle) == 1 else None
         if form is None and any(DATA in free(value) for value in (starts + steps if phi in reach else steps)):
             form = Node("opaque", phi)
@@ -171,8 +173,8 @@ def _last_iteration(counter: Node, repeats: Value) -> Value:
         root = _root(counter, repeats.args[0])
         if root is not None:
             return root
-    fresh = variable("bound")
-    return _rebuild("last", [fresh, substitute(repeats, {counter: fresh})])
+    fresh, allowed = variable("bound"), numeric.patience.get(None) or numeric.Patience(numeric.MAX_STEPS)
+    return _rebuild("last", [fresh, substitute(repeats, {counter: fresh}), allowed])
 
 
 def _root(counter: Node, stop: Value) -> Value | None:

@@ -84,6 +84,18 @@ class Schedule:
         clocks = np.unique(draws @ np.array([self.period[outer] for outer in nest], int))
         return self.counters(loop, clocks[holds(conditions, self.counters(loop, clocks), clocks.shape)])
 
+    def sweep(
+        self, loop: Loop | None, conditions: tuple[Value, ...], swept: list[Loop], sample: Environment, limit: int
+    ) -> Environment:
+        """A sample, plus an iteration for each value of the swept loops' counters, if there are at most `limit`."""
+        if not swept or not len(sample[loop]) or math.prod(self.trips[outer] for outer in swept) > limit:
+            return sample
+        env, _ = self.grid(swept)
+        own = np.ravel(sum(env[outer.counter] * self.period[outer] for outer in swept))
+        rest = sample[loop] - sum(sample[outer.counter] * self.period[outer] for outer in swept)
+        clocks = np.union1d(sample[loop], own + np.resize(rest, len(own)))
+        return self.counters(loop, clocks[holds(conditions, self.counters(loop, clocks), clocks.shape)])
+
     def conditions(self, loop: Loop | None, guard: Guard) -> tuple[Value, ...]:
         """What the counters must satisfy for something under `guard` in `loop` to be able to run."""
         if (loop, guard) not in self._conditions:

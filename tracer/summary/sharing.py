@@ -16,12 +16,17 @@ from btdsec.tracer.summary.identities import simplified
 WIDE = 12  # terms; a wider sum is a reduction, and two of its terms stand for all
 
 
+def _adds_partial_sums(formula: Formula) -> bool:
+    """A schedule may split a long sum into parts, which all the elements that need the total then share."""
+    return all(term.op == "shared" and weight == formula.terms[0][1] for term, weight in formula.terms)
+
+
 def _single_use(root: Formula) -> set[Formula]:
     users: defaultdict[Formula, set[Formula | Term]] = defaultdict(set)
     shared, kept, todo = set(), set(), [root]
     while todo:
         formula = todo.pop()
-        wide = len(formula.terms) > WIDE
+        wide = len(formula.terms) > WIDE and not _adds_partial_sums(formula)
         for term, _ in formula.terms[:2] if wide else formula.terms:
             if term.op == "shared":
                 shared.add(term.args[0])
@@ -38,7 +43,7 @@ def unshared(root: Formula, make: Formulas) -> Formula:
     single = _single_use(root) if root.shares else None
     if not single:
         return root
-    done: dict[Formula, Formula] = {}
+    done = make.multiplied_out.setdefault(frozenset(single), {})
 
     def rebuilt(formula: Formula) -> Formula:
         if formula.shares and formula not in done:

@@ -53,7 +53,8 @@ class Family:
         self.loop, self.base, self.conditions = key
         self.members, self.offsets = np.array(members).T  # positions in the list of stores, and their constants
         self.times = times[self.members]
-        self.end = schedule.time(self.loop.nest[0].end) if self.loop else self.times[-1]
+        self.end = schedule.time(self.loop.nest[0].end) if self.loop else int(self.times[-1])
+        self._asked = 0  # addresses, over all searches
         self.indexed = loops_of(self.base)
         self.revisiting = [outer for outer in (self.loop.nest if self.loop else ()) if outer not in self.indexed]
 
@@ -82,15 +83,32 @@ class Family:
         order = np.argsort(addresses, kind="stable")
         return addresses[order], order
 
+    @cached_property
+    def _base_table(self) -> tuple[np.ndarray, np.ndarray]:
+        order = np.argsort(self._bases, axis=None, kind="stable")
+        return self._bases.ravel()[order], order
+
+    def _overlapping(
+        self, table: np.ndarray, order: np.ndarray, addresses: np.ndarray, size: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Pairs of a position in `addresses`, and the position before sorting of a table's store that touches it."""
+        first = np.searchsorted(table, addresses - self.size, "right")
+        rows, query = ranges(first, np.searchsorted(table, addresses + size) - first)
+        return query, order[rows]
+
     def candidates(self, addresses: np.ndarray, size: int = WORD) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each store that touches the `size` bytes at one of the addresses, three columns.
 
         They are the position in `addresses`, the member, and the indexed loops' part of the clock.
         """
-        table, order = self._table
-        first = np.searchsorted(table, addresses - self.size, "right")
-        rows, query = ranges(first, np.searchsorted(table, addresses + size) - first)
-        iteration, member = np.divmod(order[rows], len(self.offsets))
+        # A table of every address is as large as the tensor. It pays only once about as many have been asked for.
+        self._asked += len(addresses)
+        if 4 * self._asked > self._bases.size:
+            query, position = self._overlapping(*self._table, addresses, size)
+            iteration, member = np.divmod(position, len(self.offsets))
+        else:
+            pair, iteration = self._overlapping(*self._base_table, (addresses[:, None] - self.offsets).ravel(), size)
+            query, member = np.divmod(pair, len(self.offsets))
         clock = np.zeros_like(iteration)
         for loop in reversed(self.indexed):
             iteration, counter = np.divmod(iteration, self.schedule.trips[loop])
@@ -143,6 +161,7 @@ class Writers:
         self._spans = np.array([family.span for family in self.families], np.int64).reshape(-1, 2)
         sizes = np.array([family.size for family in self.families], np.int64)
         self._spans[:, 1] += np.where(self._spans[:, 0] <= self._spans[:, 1], sizes - 1, 0)  # to their last bytes
+        self._beginnings = np.array([family.times[0] for family in self.families], np.int64)
         self._bounds = np.sort(self._spans, 0).T
         # The machine tracks a spill only through aligned stores at constant addresses.
         self._arrays = self._spans[[family.base != 0 for family in self.families]]
@@ -180,9 +199,13 @@ class Writers:
         lows = np.searchsorted(ordered, self._spans[:, 0] - size, "right")
         highs = np.searchsorted(ordered, self._spans[:, 1], "right")
         waiting = []
-        for index in np.flatnonzero(lows < highs)[::-1]:
-            family, queries = self.families[index], covered[lows[index] : highs[index]]
-            # Newest first, so that a buffer's earlier tenants are not searched at all.
+        settled = -1  # every load has found a store that is at least this late
+        # Newest first, so that a buffer's earlier tenants are not searched at all.
+        for index in np.flatnonzero((lows < highs) & (self._beginnings < before.max(initial=0)))[::-1].tolist():
+            family = self.families[index]
+            if family.end <= settled:
+                continue
+            queries = covered[lows[index] : highs[index]]
             queries = queries[(before[queries] > family.times[0]) & (time[queries] < family.end)]
             if len(queries):
                 which, member, clock = family.candidates(addresses[queries], size)
@@ -190,6 +213,7 @@ class Writers:
                 limit = before[queries] - 1 - family.times[member]
                 if again := self._advance(store, time, _Search(family, queries, member, clock, limit), 1):
                     waiting.append(again)
+                settled = int(time[covered].min())
         width, skipped = 1, 0
         while waiting:
             count = sum(len(search.queries) for search in waiting)
