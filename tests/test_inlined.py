@@ -63,9 +63,9 @@ void model(const float x[2][40], float y[1]) {
 """
 
 
-def library(code, folder):
+def library(code, folder, level="-O1"):
     binary = folder / "model.so"
-    subprocess.run(["gcc", "-O1", *SHARED.split(), "-xc", "-", "-o", binary], input=code, text=True, check=True)
+    subprocess.run(["gcc", level, *SHARED.split(), "-xc", "-", "-o", binary], input=code, text=True, check=True)
     return binary
 
 
@@ -73,6 +73,48 @@ def test_like_branches_of_a_concatenation_stay_apart(tmp_path):
     with btdsec.decompile(library(BRANCHES, tmp_path), entry="model") as recovered:
         found = Counter(tensor.op for tensor in in_order(recovered.graph.outputs))
     assert (found["Conv"], found["Concat"]) == (2, 1)
+
+
+def test_a_layer_that_is_unrolled_element_by_element_is_one_tensor(tmp_path):
+    unrolled = "".join(f"h[{i}] = x[{i}] > 0 ? x[{i}] : 0;" for i in range(300))
+    code = f"""static volatile float h[300];
+    void model(const float x[300], float y[4]) {{
+        {unrolled}
+        for (int o = 0; o < 4; o++) {{
+            y[o] = 0;
+            for (int k = 0; k < 300; k++) y[o] += h[k] * ((k + o * o) % 7 - 2.5f);
+        }}
+    }}"""
+    with btdsec.decompile(library(code, tmp_path), entry="model") as recovered:
+        found = Counter(tensor.op for tensor in in_order(recovered.graph.outputs))
+    assert (found["Relu"], found["Linear"], found["Concat"]) == (1, 1, 0)
+
+
+PADDING_TESTS = """
+static const float w[4][3][3] = {WEIGHTS};
+void model(const float x[12][12], float y[4][12][12]) {
+    for (unsigned m = 0; m < 4; m++)
+        for (int o0 = 0, i0 = -1; o0 < 12; o0++, i0++)
+            for (int o1 = 0, i1 = -1; o1 < 12; o1++, i1++) {
+                y[m][o0][o1] = 0;
+                for (unsigned k0 = 0; k0 < 3; k0++)
+                    for (unsigned k1 = 0; k1 < 3; k1++) {
+                        int row = i0 + k0, column = i1 + k1;
+                        if (row < 0 || row >= 12 || column < 0 || column >= 12) continue;
+                        y[m][o0][o1] += x[row][column] * w[m][k0][k1];
+                    }
+            }
+}
+"""
+
+
+@pytest.mark.parametrize("level", ["-O2", "-O3"])
+def test_padding_that_is_tested_inside_the_loops_gives_the_smallest_kernel(level, tmp_path):
+    """The same reads also fit a larger, transposed kernel with holes, on 3 channels of 12 by 4."""
+    code = PADDING_TESTS.replace("WEIGHTS", str(np.random.default_rng(0).normal(size=36).tolist())[1:-1])
+    with btdsec.decompile(library(code, tmp_path, level), entry="model") as recovered:
+        assert recovered.input_shape == (1, 1, 12, 12)
+        assert recovered.report["model"]["parameters"] == 36
 
 
 def test_a_loop_that_depends_on_the_data_is_refused(tmp_path):

@@ -12,6 +12,7 @@ from torch import nn
 import btdsec
 from btdsec.graph.ir import in_order
 from btdsec.tracer.errors import UnsupportedError
+from btdsec.tracer.summary.summary import Summary
 
 
 class Function(nn.Module):
@@ -104,6 +105,88 @@ def test_embedding(level, build):
     module = Function(lambda x, table: F.relu(table(x).mean(1)), nn.Embedding(50, 12)).eval()
     tokens = torch.randint(50, (1, 7))
     assert operators(build(module, tokens, level=level), module, tokens)["Gather"] == 1
+
+
+def weight_shapes(recovered):
+    layers = [t for t in in_order(recovered.graph.outputs) if t.op in ("Conv", "ConvTranspose", "Linear")]
+    return [(layer.op, layer.inputs[1].shape) for layer in layers]
+
+
+@pytest.mark.parametrize("side", [2, 6])
+def test_a_gate_that_is_broadcast_over_a_map_keeps_its_one_by_one_kernel(side, build):
+    torch.manual_seed(0)
+    squeeze = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Conv2d(16, 120, 1), nn.ReLU())
+    module = Function(lambda x, a, b: x * F.hardsigmoid(b(a(x))), squeeze, nn.Conv2d(120, 16, 1)).eval()
+    with btdsec.decompile(build(module, (1, 16, side, side))) as recovered:
+        assert weight_shapes(recovered) == [("Conv", (120, 16, 1, 1)), ("Conv", (16, 120, 1, 1))]
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """The number of elements in each query for formulas."""
+    counts, formulas = [], Summary.formulas
+
+    def counted(self, addresses, *args, **options):
+        counts.append(len(addresses))
+        return formulas(self, addresses, *args, **options)
+
+    monkeypatch.setattr(Summary, "formulas", counted)
+    return counts
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_rows_of_attention_and_norms_are_sampled_thinly(seed, build, asked):
+    torch.manual_seed(0)
+    module = Function(lambda x, norm: ((y := norm(x)) @ x.transpose(1, 2)).softmax(-1) @ y, nn.LayerNorm(64)).eval()
+    found = operators(build(module, (1, 150, 64), level="tuned", seed=seed), module, torch.randn(1, 150, 64) / 4)
+    assert (found["LayerNormalization"], found["MatMul"], found["Softmax"]) == (1, 2, 1)
+    assert sum(count >= 150 for count in asked) <= 2  # the transpose, whose elements are cheap
+
+
+def test_blocks_that_share_their_code_are_raised_once(build, asked):
+    def queries(blocks):
+        torch.manual_seed(0)
+        module = nn.Sequential(*[nn.Sequential(nn.Linear(12, 12), nn.SiLU()) for _ in range(blocks)]).eval()
+        asked.clear()
+        assert operators(build(module, (1, 5, 12)), module, torch.randn(1, 5, 12))["Silu"] == blocks
+        return len(asked)
+
+    assert queries(4) == queries(1)
+
+
+def test_a_first_call_whose_bias_is_zero_is_no_precedent(build):
+    torch.manual_seed(0)
+    module = nn.Sequential(*[nn.Sequential(nn.Linear(12, 12), nn.Tanh()) for _ in range(3)]).eval()
+    nn.init.zeros_(module[0][0].bias)
+    assert operators(build(module, (1, 5, 12)), module, torch.randn(1, 5, 12))["Linear"] == 3
+
+
+CAUSAL = torch.ones(6, 6, dtype=torch.bool).tril()
+MASKS = {
+    "chosen": lambda mask: torch.where(mask.bool()[:, None], 0.0, -1e4),
+    "causal": lambda mask: torch.where(mask.bool()[:, None] & CAUSAL, 0.0, -1e4),
+    "scaled": lambda mask: (1 - mask[:, None].float()) * -1e4,
+}
+
+
+class Masked(nn.Module):
+    def __init__(self, penalty):
+        super().__init__()
+        self.penalty, self.table = penalty, nn.Embedding(50, 8)
+
+    def forward(self, tokens, mask):
+        x = self.table(tokens)
+        return (x @ x.transpose(1, 2) + self.penalty(mask)).softmax(-1) @ x
+
+
+@pytest.mark.parametrize("level", ["unfused", "fused"])
+@pytest.mark.parametrize("kind", MASKS)
+def test_an_attention_mask_is_a_second_input(kind, level, build, tmp_path):
+    torch.manual_seed(0)
+    module, inputs = Masked(MASKS[kind]).eval(), (torch.randint(50, (1, 6)), torch.tensor([[1, 1, 0, 1, 0, 0]]))
+    torch.onnx.export(module, inputs, tmp_path / "source.onnx", dynamo=False, opset_version=17)
+    with btdsec.decompile(build(onnx.load(tmp_path / "source.onnx"), level=level)) as recovered, torch.no_grad():
+        np.testing.assert_allclose(recovered.module(*inputs), module(*inputs), rtol=1e-4, atol=1e-5)
 
 
 def test_a_kernel_that_is_no_operator_is_named_and_the_others_are_reported(build, tmp_path):

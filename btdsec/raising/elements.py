@@ -6,11 +6,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from btdsec.raising.field import Field, flat
+from btdsec.raising.field import Field, centre, flat
 from btdsec.raising.layout import Layout
 from btdsec.tracer.summary.formula import Formula
 
 LONG_SUM = 48  # weighted terms; beyond this, most samples are taken without their sums' earlier iterations
+DEAR = 100  # operands in one element's formula; beyond this, the lines of samples are thinned
 Query = Callable[[np.ndarray, bool], list[Formula]]  # (offsets in the buffer, shallow)
 
 
@@ -21,6 +22,16 @@ def _weighted_terms(formula: Formula, seen: set[Formula]) -> int:
     located = formula.weights[formula.origins >= 0]
     own = len(located) if len(located) and np.ptp(located) else 0
     return max([own, *[_weighted_terms(arg, seen) for term, _ in formula.terms for arg in term.args]])
+
+
+def _operations(formula: Formula) -> int:
+    """The non-linear terms and their operands, each of which is an object to build. Weighted reads are not."""
+    seen, todo = {formula}, [formula]
+    while todo:
+        new = {arg for term, _ in todo.pop().terms for arg in term.args} - seen
+        seen |= new
+        todo += new
+    return len(seen)
 
 
 class Elements:
@@ -52,6 +63,8 @@ class Elements:
         return [quick[offset] for offset in offsets]
 
     def field(self, layout: Layout) -> Field[Formula]:
-        return Field.sampled(
-            layout.shape, lambda at, deep: self.at(layout.offsets(flat(at, layout.shape)).tolist(), deep)
-        )
+        def fetch(points: np.ndarray, deep: bool) -> list[Formula]:
+            return self.at(layout.offsets(flat(points, layout.shape)).tolist(), deep)
+
+        (base,) = fetch(centre(layout.shape)[None], True)
+        return Field.sampled(layout.shape, fetch, thin=_operations(base) > DEAR)

@@ -6,44 +6,22 @@ import numpy as np
 
 from btdsec.graph.ir import Tensor, constant
 from btdsec.raising.field import Field, Mismatch, require
-from btdsec.raising.scope import Region, Scope
+from btdsec.raising.integers import tabulated
+from btdsec.raising.scope import Scope
 from btdsec.raising.views import INDEX, arranged, view_of
-from btdsec.tracer.summary.arithmetic import OPERATIONS, compute, to_bits, to_float
-from btdsec.tracer.summary.formula import Formula, Term
+from btdsec.tracer.summary.formula import Term
 
 TOKENS = np.arange(3)
-
-
-def _bits(formula: Formula, region: Region, read: set[int]) -> np.ndarray:
-    """The formula's value when every element of the region is 0, 1 and 2."""
-    if formula.bits is not None:
-        return np.full(len(TOKENS), formula.bits)
-    dtype = region.placed.buffer.dtype
-    parts = []
-    for address in formula.addresses.tolist():
-        element, byte = divmod(address - region.address, dtype.itemsize)
-        read.add(region.address + element * dtype.itemsize)
-        parts.append(to_bits(TOKENS) if dtype.kind == "f" else TOKENS * (byte == 0))
-    for term, _ in formula.terms:
-        require(term.op in OPERATIONS or term.op == "shared", "it computes an index in an unknown way")
-        operands = [_bits(arg, region, read) for arg in term.args]
-        parts.append(
-            operands[0] if len(operands) == 1 and term.op in ("shared", "fmax", "fmin") else compute(term.op, *operands)
-        )
-    weights = [*formula.weights, *[weight for _, weight in formula.terms]]
-    if weights == [1] and not formula.bias:
-        return parts[0]
-    return to_bits(formula.bias + sum(weight * to_float(part) for weight, part in zip(weights, parts, strict=True)))
 
 
 def embedding(field: Field[Term], scope: Scope) -> Tensor:
     region = scope.region(field.values[0].anchor)
 
     def locate(term: Term) -> tuple[int, int, int]:
-        read: set[int] = set()
-        first, second, third = (_bits(term.args[0], region, read) & scope.constants.mask).tolist()
-        require(len(read) == 1 and third - second == second - first > 0, "it computes an index in an unknown way")
-        return int(region.indices(np.array([read.pop()]))[0]), first, second - first
+        element, addresses = tabulated(term.args[0], scope, TOKENS)
+        first, second, third = (addresses & scope.constants.mask).tolist()
+        require(third - second == second - first > 0, "it computes an index in an unknown way")
+        return element, first, second - first
 
     places = field.map(locate)
     tokens = view_of(region.placed.tensor, places.map(lambda place: place[0]))

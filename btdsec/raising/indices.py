@@ -1,14 +1,17 @@
-"""Kernels on integers alone, which prepare an embedding's indices. They are identified by running them."""
+"""Kernels whose inputs are all integers: an embedding's indices, or masks. They are identified by running them."""
 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 
 import numpy as np
 
-from btdsec.graph.ir import Tensor, constant, elementwise, reshape
+from btdsec.graph.ir import Shape, Tensor, constant, elementwise, reshape
 from btdsec.raising.field import Mismatch, require
+from btdsec.raising.masks import on_mask
 
 BOOL = np.dtype(bool)
 REACH = 1 << 24  # beyond any table's length
@@ -36,6 +39,18 @@ def _unary(x: Tensor, values: np.ndarray, result: np.ndarray, dtype: np.dtype) -
     yield values.clip(low, high), lambda: elementwise("Min", elementwise("Max", x, number(low)), number(high))
 
 
+def on_integers(
+    inputs: Sequence[Tensor], shape: Shape, dtype: np.dtype, run: Callable[[list[np.ndarray]], np.ndarray]
+) -> Tensor:
+    """The operators of a kernel whose result has this type and, without the batch axis, this shape."""
+    if len(inputs) > 1:
+        return on_indices(inputs, dtype, run)
+    if dtype.kind != "f" and math.prod(inputs[0].shape) == math.prod(shape):
+        with suppress(Mismatch):
+            return on_indices(inputs, dtype, run)
+    return on_mask(inputs[0], shape, lambda values: run([values]))
+
+
 def on_indices(inputs: Sequence[Tensor], dtype: np.dtype, run: Callable[[list[np.ndarray]], np.ndarray]) -> Tensor:
     size, rng = int(np.prod(inputs[0].shape)), np.random.default_rng(0)
     require(all(np.prod(x.shape) == size for x in inputs), "it does integer arithmetic that is not element-wise")
@@ -51,4 +66,8 @@ def on_indices(inputs: Sequence[Tensor], dtype: np.dtype, run: Callable[[list[np
     for (c, condition), (a, first), (b, second) in itertools.permutations(operands, 3):
         if c.dtype == BOOL and np.array_equal(np.where(condition, first, second), result):
             return elementwise("Where", c, a, b)
+    if dtype == BOOL and [x.dtype for x in inputs] == [BOOL, BOOL]:
+        for op, function in (("And", np.logical_and), ("Or", np.logical_or)):
+            if np.array_equal(function(operands[0][1], operands[1][1]), result):
+                return elementwise(op, *inputs)
     raise Mismatch("it does integer arithmetic on its data, as a quantised model does")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from btdsec.graph.ir import Tensor, in_order
+from btdsec.graph.ops import PRODUCTS
 from btdsec.raising.elements import Elements
 from btdsec.raising.field import Mismatch, require
 from btdsec.raising.layout import Layout
@@ -21,6 +22,7 @@ from btdsec.tracer.summary.formula import Formula, Formulas
 from btdsec.tracer.summary.memory import Memory
 
 log = logging.getLogger(__name__)
+SPARSE = 0.05  # the share of zeros beyond which weights may have been inflated
 Hypothesis = tuple[tuple[Region, ...], Layout]
 
 
@@ -37,10 +39,20 @@ class Explanation(NamedTuple):
     regions: tuple[Region, ...]  # as it reads them
 
 
-def _awkwardness(tensor: Tensor, known: Iterable[Tensor]) -> tuple[int, bool]:
-    """Its gathers, and whether it transposes: signs that another layout may explain the kernel more simply."""
-    ops = [step.op for step in in_order([tensor], known) if step.inputs and step.inputs[0].op != "Constant"]
-    return ops.count("Gather"), "Transpose" in ops
+class _Awkwardness(NamedTuple):
+    """Signs that another layout may explain a kernel more simply, the gravest first."""
+
+    gathers: int
+    sparse_weights: int  # under a wrong shape, a small kernel may still fit as a larger one with holes
+    transposes: int
+
+
+def _awkwardness(tensor: Tensor, known: Iterable[Tensor]) -> _Awkwardness:
+    steps = [step for step in in_order([tensor], known) if step.inputs and step.inputs[0].op != "Constant"]
+    weights = [step.inputs[1].value for step in steps if step.op in PRODUCTS and step.inputs[1].op == "Constant"]
+    sparse = sum(array.size for array in weights if (array.flat[:4096] == 0).mean() > SPARSE)
+    ops = [step.op for step in steps]
+    return _Awkwardness(ops.count("Gather"), sparse, ops.count("Transpose"))
 
 
 class Output:
@@ -71,7 +83,7 @@ class Output:
         return expanded(tensor, (1, *layout.shape))
 
     def explain(self, rounds: Callable[[Elements], Iterator[list[Hypothesis]]]) -> Explanation:
-        """The first of the simplest explanations. A later round of hypotheses is tried only to do without gathers."""
+        """The first of the simplest explanations. A later round is tried only to do without gathers or holes."""
         failure, found = None, []
         for elements in self.readings:
             for hypotheses in rounds(elements):
@@ -86,7 +98,7 @@ class Output:
                     found.append((awkwardness, Explanation(tensor, layout, regions)))
                     if not any(awkwardness):
                         break
-                if any(not gathers for (gathers, _), _ in found):
+                if any(not (signs.gathers or signs.sparse_weights) for signs, _ in found):
                     break
             if found:
                 return min(found, key=lambda entry: entry[0])[1]

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
 from functools import partial, reduce
 
 import numpy as np
 
 from btdsec.graph.ir import Tensor, elementwise
-from btdsec.raising import nested, pieces, pooling, products, weights
+from btdsec.raising import integers, nested, pieces, pooling, products, weights
 from btdsec.raising.convolution import convolution
 from btdsec.raising.embedding import embedding
 from btdsec.raising.field import Field, Mismatch, constant_of, require
@@ -117,8 +118,14 @@ class Lifter:
         first = field.values[0]
         if first.op in EXTREMES:
             return self._extreme(field)
+        if first.op in ("gather", "itof") and integers.is_of_integers(first, self.scope):
+            with suppress(Mismatch):
+                return integers.number(field, self.scope)
         if first.op == "gather":
             return embedding(field, self.scope)
+        if first.op == "select" and integers.is_of_integers(first.args[0], self.scope):
+            test, *arms = (field.map(partial(_argument, i)) for i in range(3))
+            return elementwise("Where", integers.condition(test, self.scope), *_widest_first(self.formula, arms))
         if first.op == "itof" and first.args[0].matches("ftoi", "sext"):
             return self._whole_number(field.map(lambda term: term.args[0].terms[0][0]))
         require(first.op != "unknown", "it uses a value that was never computed")

@@ -77,6 +77,10 @@ def anchored(op: str, field: Field[Group], scope: Scope, lift: Lift) -> Reductio
 
         def fetch(points: np.ndarray, deep: bool) -> list[Any]:
             wanted = flat(points, shape).tolist()
+            if field.is_thin and not known.keys() >= set(wanted):
+                groups = [group for axis in range(len(field.shape)) for group in field.whole_line(axis)]
+                more = _taps(region, address, np.zeros((len(groups), 0)), groups).index.tolist()
+                known.update(zip(more, [item for group in groups for item, _ in group], strict=True))
             require(known.keys() >= set(wanted), "a part of an intermediate tensor is never used")
             return [known[index] for index in wanted]
 
@@ -106,7 +110,7 @@ def stacked(op: str, field: Field[Group], lift: Lift) -> Tensor:
             raise Mismatch("its sums differ in length or weight")
         return [group[k][0] for group, k in zip(groups, points[:, -1].tolist(), strict=True)]
 
-    x = lift(Field.sampled((*field.shape, count), fetch))
+    x = lift(Field.sampled((*field.shape, count), fetch, thin=field.is_thin))
     last, mean = len(x.shape) - 1, op == "Sum" and close(field.values[0][0][1] * count, 1)
     attrs = {"axes": (last,), "keepdims": 1}
     total = Tensor(

@@ -14,10 +14,11 @@ from btdsec.raising import arrangements, caveats
 from btdsec.raising.audit import Audit
 from btdsec.raising.elements import Elements
 from btdsec.raising.field import Mismatch
-from btdsec.raising.indices import on_indices
+from btdsec.raising.indices import on_integers
 from btdsec.raising.inlined import raise_inlined
 from btdsec.raising.kernel import Hypothesis
 from btdsec.raising.layout import Layout
+from btdsec.raising.precedents import Arguments, Precedents
 from btdsec.raising.probing.copies import Copy
 from btdsec.raising.probing.identify import identify
 from btdsec.raising.probing.probe import Probe
@@ -55,6 +56,7 @@ class _Network:
         self.compared: set[float] = set()
         self.nan_tests: dict[str, None] = {}
         self._special_cases: list[dict[str, str]] = []  # of the current kernel
+        self._precedents = Precedents()
 
     def _contents(self, buffer: Buffer) -> np.ndarray:
         return self.runner.constants()[buffer] if buffer.data is None else buffer.data
@@ -72,6 +74,8 @@ class _Network:
             if integers
             else [("summary", self._summarised), *[("probes", self._probed)] * floats]
         )
+        if not integers and all(placed.buffer.dtype.kind != "f" for placed in inputs):
+            ways.append(("probes", self._on_indices))  # an attention mask
         reasons, address, refusal = [], call.frame.entry - self.program.image.base, None
         for method, way in ways:
             self._special_cases = []
@@ -97,7 +101,7 @@ class _Network:
     def _on_indices(self, call: Call, position: int) -> Placed:
         varying, output = self._varying(call), call.outputs[position]
         run = partial(self._run, call, position, varying)
-        tensor = on_indices([self.stored(view) for view in varying], output.buffer.dtype, run)
+        tensor = on_integers([self.stored(view) for view in varying], _shape(output), output.buffer.dtype, run)
         return Placed(output.buffer, reshape(tensor, (1, *_shape(output))), Layout.plain(_shape(output)))
 
     def _probed(self, call: Call, position: int) -> Placed:
@@ -137,9 +141,14 @@ class _Network:
                 yield [(regions, layout) for layout in layouts]
 
         address = call.frame.addresses[len(call.inputs) + position]
+        given = [self._contents(v.buffer).reshape(v.shape or -1) for v in call.inputs if v.buffer not in self.placed]
+        kernel, passed = (call.frame, position), Arguments(readings, given)
+        known = self._precedents.explain(kernel, passed)
         addresses = address + 4 * np.arange(output.buffer.size)
         audit = Audit(summary, addresses, [options[0] for options in readings], constants)
-        found = audit.explain(rounds)
+        found = audit.explain(rounds, known)
+        if known is None:
+            self._precedents.add(kernel, passed, found)
         self.compared |= audit.compared
         self.nan_tests |= dict.fromkeys(summary.nan_tests())
         self._special_cases += audit.recovered

@@ -21,7 +21,7 @@ def joined(field: Field[Formula], lift: Lift) -> Tensor:
     axis = next((a for a in range(len(field.shape)) if np.ptp(kinds[field.line(a)])), None)
     if axis is None:
         raise Mismatch("its elements are not all computed alike")
-    line = kinds[field.whole_line(axis)]
+    line = np.array([formula.kind for formula in field.whole_line(axis)])
     groups = np.split(np.arange(len(line)), np.flatnonzero(np.diff(line)) + 1)
     if len(groups) > 2 * len(set(line)):  # interleaved, as by a channel shuffle
         groups = [np.flatnonzero(line == kind) for kind in dict.fromkeys(line.tolist())]

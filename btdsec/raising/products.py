@@ -9,7 +9,7 @@ import numpy as np
 
 from btdsec.graph.ir import Shape, Tensor, constant, reshape
 from btdsec.raising import weights
-from btdsec.raising.field import along, flat, require
+from btdsec.raising.field import along, extended, flat, require, thinned
 from btdsec.raising.taps import Reduction, Taps, scaled
 from btdsec.raising.views import arranged, view
 from btdsec.tracer.summary.memory import Memory
@@ -19,17 +19,23 @@ class Operand:
     """A source that every element reads in the same pattern, shifted."""
 
     def __init__(self, reduction: Reduction) -> None:
-        self.reduction, base = reduction, reduction.field.base
+        self.reduction = reduction
         self.pattern = reduction.sample.index[: reduction.sample.counts[0]]
         require(len(np.unique(self.pattern)) == len(self.pattern), "it counts an input twice")
         self._shifts = {}
-        for axis in range(len(reduction.shape)):
-            line = reduction.field.whole_line(axis)
-            if not np.isin(reduction.sample.index[np.isin(reduction.sample.owner, line)], self.pattern).all():
-                taps = reduction.at(along(base, {axis: np.arange(len(line))}))
-                require((taps.counts == len(self.pattern)).all(), "its sums differ in length")
-                self._shifts[axis] = taps.lowest() - self.pattern.min()
+        elsewhere = reduction.sample.owner[~np.isin(reduction.sample.index, self.pattern)]
+        for axis, length in enumerate(reduction.shape):
+            if np.isin(reduction.field.line(axis), elsewhere).any():
+                few = thinned(length)
+                line = extended(few, self._measured(axis, few), length)
+                self._shifts[axis] = self._measured(axis, np.arange(length)) if line is None else line
         self.axes = list(self._shifts)
+
+    def _measured(self, axis: int, coordinates: np.ndarray) -> np.ndarray:
+        """How far the pattern has moved at these places on the line through the base."""
+        taps = self.reduction.at(along(self.reduction.field.base, {axis: coordinates}))
+        require((taps.counts == len(self.pattern)).all(), "its sums differ in length")
+        return taps.lowest() - self.pattern.min()
 
     def shift(self, points: np.ndarray) -> np.ndarray:
         return sum((line[points[:, axis]] for axis, line in self._shifts.items()), np.zeros(len(points), int))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from btdsec.raising.scope import Region
 from btdsec.tracer.summary.formula import NO_ADDRESSES, Formula, Term
 
 PROBES, PROBED_TERMS = 96, 60_000
+FINALISTS = 16  # shapes whose boxes are looked into
 MAX_WINDOWS = 4  # per element
 
 
@@ -53,13 +55,12 @@ def _read_sets(item: Formula | Term, seen: set[Formula | Term]) -> Iterator[np.n
         yield from _read_sets(part, seen)
 
 
-def _windows(elements: Sequence[int], formulas: Sequence[Formula], region: Region) -> list[Reads]:
+def _windows(elements: Sequence[int], read: Sequence[list[np.ndarray]], region: Region) -> list[Reads]:
     """Per element, the largest set of reads that is not all of the source, if there is one."""
     found, size = [], region.placed.buffer.size
-    for element, formula in zip(elements, formulas, strict=True):
-        sets = [
-            np.unique(reads[(reads >= region.address) & (reads < region.end)]) for reads in _read_sets(formula, set())
-        ]
+    start, end = region.address, region.end
+    for element, read_sets in zip(elements, read, strict=True):
+        sets = [np.unique(own) for reads in read_sets if len(own := reads[(reads >= start) & (reads < end)])]
         reads = max([reads for reads in sets if len(reads) < size], key=len, default=NO_ADDRESSES)
         if len(reads):
             found.append(Reads(element, region.offsets(reads)))
@@ -101,9 +102,30 @@ def _looseness(layout: Layout, found: Sequence[Reads]) -> float:
     return float(full.prod() * (1 + 100 * (stray | clipped_inside).mean()))
 
 
+def _raggedness(layout: Layout, found: Sequence[Reads]) -> float:
+    """The share of elements whose reads are no product of some channels, some rows and some columns."""
+    counts = np.array([len(window.reads) for window in found])
+    coordinates = unflat(layout.indices(np.concatenate([window.reads for window in found])), layout.shape)
+    owner, spanned = np.repeat(np.arange(len(found)), counts), np.ones(len(found), int)
+    for column, length in zip(coordinates.T, layout.shape, strict=True):
+        seen = np.zeros((len(found), length), bool)
+        seen[owner, column] = True
+        spanned *= seen.sum(1)
+    return float((spanned != counts).mean())
+
+
 def oddness(layout: Layout) -> tuple[bool, float, bool]:
     channels, height, width = layout.shape
     return channels not in (1, 3), abs(np.log(height / width)), not layout.is_plain
+
+
+def _fits_tightly(layout: Layout, found: Sequence[Reads]) -> bool:
+    """Whether each element reads a whole box, as a layer without dilation does. No other shape would do better."""
+    if not found or len(layout.shape) != 3:
+        return False
+    low, high, counts = _boxes(layout, found)
+    extent = high - low + 1
+    return bool((extent.prod(1) == counts).all()) and _looseness(layout, found) == extent[:, 1:].max(0).prod()
 
 
 def _for_source(current: Layout, found: Sequence[Reads], *, settled: bool) -> list[Layout]:
@@ -112,6 +134,8 @@ def _for_source(current: Layout, found: Sequence[Reads], *, settled: bool) -> li
         return [current]
     few = found[:: 1 + len(found[0].reads) // 400]
     scored = {layout: _looseness(layout, few) for layout in maps(current.size)}
+    for rank, layout in enumerate(sorted(scored, key=scored.__getitem__)):
+        scored[layout] *= 1 + 2 * (_raggedness(layout, few) if rank < FINALISTS else 1)
     if current in scored and (scored[current] <= 4 * min(scored.values()) or scored[current] == len(found[0].reads)):
         scored[current] = 0
     channels = current.shape[0] if len(current.shape) == 3 else None
@@ -142,19 +166,33 @@ def _for_result(size: int, sources: Sequence[tuple[Layout, Sequence[Reads]]]) ->
     return [*sorted(maps(size), key=lag)[:4], Layout.plain((size,))]
 
 
+def _for_sources(regions: Sequence[Region], found: Sequence[Sequence[Reads]]) -> Iterator[tuple[Layout, ...]]:
+    """A shape for each source, the likeliest choice first. Ranking all shapes is slow, so it is put off."""
+    current = [region.placed.layout for region in regions]
+    settled = [region.placed.tensor.op != "Input" for region in regions]
+    ranked = cache(lambda n: _for_source(current[n], found[n], settled=settled[n]))
+    first = tuple(
+        layout if settled[n] and _fits_tightly(layout, found[n]) else ranked(n)[0] for n, layout in enumerate(current)
+    )
+    yield first
+    options = [ranked(n) for n in range(len(regions))]
+    for choice in range(max(map(len, options))):
+        if (layouts := tuple(own[min(choice, len(own) - 1)] for own in options)) != first:
+            yield layouts
+
+
 def hypotheses(regions: list[Region], size: int, elements: Elements) -> Iterator[list[Hypothesis]]:
     """Hypotheses about the shapes of one stage's sources and result, the likeliest first."""
     probes = _probes(size)
     elements.at(probes[:1], True)
     probes = probes[: max(8, PROBED_TERMS // (1 + elements.longest))]
-    formulas = elements.at(probes, True)
-    found = [_windows(probes, formulas, region) for region in regions]
-    options = [
-        _for_source(region.placed.layout, own, settled=region.placed.tensor.op != "Input")
-        for region, own in zip(regions, found, strict=True)
+    read = [list(_read_sets(formula, set())) for formula in elements.at(probes, True)]
+    every = np.concatenate([NO_ADDRESSES, *[reads for read_sets in read for reads in read_sets]])
+    found = [
+        _windows(probes, read, region) if ((every >= region.address) & (every < region.end)).any() else []
+        for region in regions
     ]
-    for choice in range(max(map(len, options))):
-        layouts = [own[min(choice, len(own) - 1)] for own in options]
+    for layouts in _for_sources(regions, found):
         readings = tuple(
             replace(region, placed=arrangements.reread(region.placed, layout))
             for region, layout in zip(regions, layouts, strict=True)

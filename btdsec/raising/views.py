@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from btdsec.graph.ir import Shape, Tensor, constant, reshape, transpose
-from btdsec.raising.field import Field, flat, require, unflat
+from btdsec.raising.field import Field, flat, index_line, require, unflat
 
 INDEX = np.dtype("int64")
 Digit = tuple[int, int]  # length, stride
@@ -58,7 +58,7 @@ def view_of(source: Tensor, indices: Field[int]) -> Tensor:
     values = np.array(indices.values)
     if math.prod(source.shape) == math.prod(indices.shape) and (values == flat(indices.points, indices.shape)).all():
         return reshape(source, (1, *indices.shape))
-    lines = [values[indices.whole_line(axis)] - values[0] for axis in range(len(indices.shape))]
+    lines = [index_line(indices, axis) - values[0] for axis in range(len(indices.shape))]
     if (values[0] + sum(line[column] for line, column in zip(lines, indices.points.T, strict=True)) == values).all():
         return view(source, int(values[0] + sum(line[0] for line in lines)), [line - line[0] for line in lines])
     table = np.array(indices.everywhere(range(len(indices.shape))))

@@ -11,7 +11,7 @@ from typing import Self
 
 import numpy as np
 
-from btdsec.graph.ir import Graph, in_order
+from btdsec.graph.ir import Graph, Tensor, in_order
 from btdsec.tracer.program import Buffer, Call, Program
 from btdsec.tracer.runners import Runner
 
@@ -90,13 +90,24 @@ class Observation:
         return inside and all(np.isfinite(value).all() for value in self.outputs)
 
 
+def _table_lengths(graph: Graph) -> dict[Tensor, int]:
+    """For each input from which a table's index is computed, the length of the shortest such table."""
+    lengths: dict[Tensor, int] = {}
+    for lookup in in_order(graph.outputs):
+        if lookup.op == "Gather" and lookup.inputs[1].op != "Constant":
+            length = lookup.inputs[0].shape[lookup.attrs.get("axis", 0)]
+            for source in set(in_order(lookup.inputs[1:])).intersection(graph.inputs):
+                lengths[source] = min(lengths.get(source, length), length)
+    return lengths
+
+
 class Observer:
     def __init__(self, program: Program, runner: Runner) -> None:
         self._program, self._runner = program, runner
         self._future: Future[list[Observation]] = Future()
         self._stop = threading.Event()
         self._thread: threading.Thread | None = None
-        self._rows = 256  # integer inputs lie below this
+        self._rows: dict[Buffer, int] = {}  # per integer input, the length of the shortest table that it indexes
 
     def __enter__(self) -> Self:
         return self
@@ -117,8 +128,9 @@ class Observer:
 
     def results(self, graph: Graph, timeout: float | None = None) -> list[Observation]:
         if self._thread is None:
-            lookups = [t for t in in_order(graph.outputs) if t.op == "Gather" and t.inputs[1].op != "Constant"]
-            self._rows = min((t.inputs[0].shape[t.attrs.get("axis", 0)] for t in lookups), default=self._rows)
+            lengths = _table_lengths(graph)
+            ports = zip(self._program.inputs, graph.inputs, strict=False)
+            self._rows = {view.buffer: lengths[tensor] for view, tensor in ports if tensor in lengths}
             self._launch()
         return self._future.result(timeout)
 
@@ -188,7 +200,9 @@ class Observer:
     def _fill(self, buffer: Buffer, draw: Draw, rng: np.random.Generator) -> np.ndarray:
         if buffer.dtype.kind == "f":
             return draw(rng, buffer.size).astype(buffer.dtype)
-        rows = 2 if buffer.dtype.kind == "b" else min(self._rows, int(np.iinfo(buffer.dtype).max) + 1)
+        # Beside tokens, a wide integer that indexes nothing is a mask. (1 - mask) * -3.4e38 overflows on any other.
+        usual = 2 if self._rows and buffer.dtype.itemsize > 1 else 256
+        rows = 2 if buffer.dtype.kind == "b" else min(self._rows.get(buffer, usual), np.iinfo(buffer.dtype).max + 1)
         values = rng.integers(rows, size=buffer.size)
         if buffer.size > 3:
             values[rng.choice(buffer.size, 2, replace=False)] = 0, rows - 1

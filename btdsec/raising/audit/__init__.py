@@ -49,10 +49,15 @@ class Audit:
         self._output = Output(summary, addresses.take, regions, constants, until=until, aliases=aliases)
         self.recovered: list[Case] = []  # the special cases that became part of the model
 
-    def explain(self, rounds: Callable[[Elements], Iterator[list[Hypothesis]]]) -> Explanation:
-        """`Output.explain`, for every element. A failure names the special case or the state that caused it."""
+    def explain(
+        self, rounds: Callable[[Elements], Iterator[list[Hypothesis]]], known: Explanation | None = None
+    ) -> Explanation:
+        """`Output.explain`, for every element. A failure names the special case or the state that caused it.
+
+        `known` takes the place of the search, and is audited all the same.
+        """
         try:
-            self._found = found = self._output.explain(rounds)
+            self._found = found = known or self._output.explain(rounds)
         except (Mismatch, UnsupportedError, LimitError, RecursionError) as failure:
             with suppress(LimitError, RecursionError):
                 if cause := self._cause():
