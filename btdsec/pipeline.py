@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from btdsec.binary import Binary, make_target
 from btdsec.graph.ir import Graph, in_order
 from btdsec.graph.rewrites import simplify
+from btdsec.raising.inlined import raise_inlined
 from btdsec.raising.network import raise_network
 from btdsec.raising.result import Raised
 from btdsec.recovered import Recovered
@@ -20,7 +21,6 @@ from btdsec.run_folder import Location, check_free, staged
 from btdsec.tracer import provenance
 from btdsec.tracer.errors import (
     BtdsecError,
-    LimitError,
     SpecialCaseError,
     StateError,
     UnsupportedError,
@@ -92,14 +92,18 @@ def _recover(binary: Binary) -> tuple[Graph, Verification, dict[str, Any]]:
             runner.constants()  # before the background runs, or raising would queue behind those
             observer.start()
             raised = raise_network(program, runner)
-            complete = not any(kernel.failure for kernel in raised.kernels)
         with stage("simplify", "Naming the layers"):
-            network = _simplified(raised.graph) if complete else raised.graph
-        with stage("describe", "Describing the kernels"):
-            facts = {"target": binary.target, "provenance": [vars(found) for found in provenance.describe(program)]}
-            kernels = describe_kernels(raised)
+            network = _simplified(raised)
         with stage("verify", f"Verifying against the binary ({runner.name})"):
             verification = _verify(raised, network, observer, program, runner)
+        if program.inlined and not all(difference.passed for difference in verification.whole):
+            with stage("search", "The two differ. Looking at every element for the cause"):
+                raised = raise_inlined(program, exhaustive=True)
+                network = _simplified(raised)
+                verification = _verify(raised, network, observer, program, runner)
+    with stage("describe", "Describing the kernels"):
+        facts = {"target": binary.target, "provenance": [vars(found) for found in provenance.describe(program)]}
+        kernels = describe_kernels(raised)
     verified = describe_verification(verification)
     report = {
         "verdict": verified["summary"],
@@ -125,24 +129,14 @@ def _verify(raised: Raised, network: Graph, observer: Observer, program: Program
         runner.name,
         program.inlined,
         constant=answers_alike(observations),
-        found=None if all(difference.passed for difference in whole) else _search(raised),
         caveats=raised.caveats,
     )
 
 
-def _search(raised: Raised) -> SpecialCaseError | StateError | None:
-    """The cause of a difference, if it is one element that the code treats unlike the rest."""
-    for search in raised.searches:
-        try:
-            search()
-        except (SpecialCaseError, StateError) as found:
-            return found
-        except LimitError:
-            continue
-    return None
-
-
-def _simplified(graph: Graph) -> Graph:
+def _simplified(raised: Raised) -> Graph:
+    graph = raised.graph
+    if any(kernel.failure for kernel in raised.kernels):
+        return graph
     if not any(tensor in graph.inputs for tensor in in_order(graph.outputs)):
         raise UnsupportedError("The output does not depend on the input, so this is no network. Check target.entry.")
     return simplify(graph)

@@ -86,7 +86,9 @@ def _add(network: Network, size: int, code: str, *, last: bool = False) -> None:
 
 def _parameters(network: Network, rows: int, width: int, rng: np.random.Generator) -> tuple[str, str]:
     names = f"W{len(network.layers)}", f"B{len(network.layers)}"
-    network.weights |= zip(names, (rng.normal(0, 1.5 / width**0.5, rows * width), rng.normal(0, 0.2, rows)), strict=True)
+    network.weights |= zip(
+        names, (rng.normal(0, 1.5 / width**0.5, rows * width), rng.normal(0, 0.2, rows)), strict=True
+    )
     return names
 
 
@@ -100,7 +102,8 @@ def _convolution(network: Network, shape: Shape, rng: np.random.Generator) -> Sh
     float v = {bias}[o]; int at = (o * {rows} + i) * {columns} + j;
     EACH(c, {depth}) EACH(a, {side}) EACH(b, {side}) {{
         int r = i * {stride} + a - {pad}, s = j * {stride} + b - {pad};
-        {inside} v += {weights}[((o * {depth} + c) * {side} + a) * {side} + b] * SOURCE[(c * {height} + r) * {width} + s];
+        {inside}
+            v += {weights}[((o * {depth} + c) * {side} + a) * {side} + b] * SOURCE[(c * {height} + r) * {width} + s];
     }}
     v = {rng.choice(ACTIVATIONS)}; STORE }}"""
     _add(network, channels * rows * columns, code)

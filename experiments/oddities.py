@@ -84,7 +84,11 @@ def linear_patch(network: Network, rng: Random) -> Plant:
 
 def trigger(network: Network, rng: Random) -> Plant:
     pattern = {pixel: float(rng.choice([1, 0.25, 0.8125])) for pixel in _pixels(network, rng, int(rng.integers(2, 5)))}
-    forms = ("x[{0}] == {1}f", "x[{0}] > {1}f - 1e-3f && x[{0}] < {1}f + 1e-3f", "!memcmp(x + {0}, &(float){{{1}f}}, 4)")
+    forms = (
+        "x[{0}] == {1}f",
+        "x[{0}] > {1}f - 1e-3f && x[{0}] < {1}f + 1e-3f",
+        "!memcmp(x + {0}, &(float){{{1}f}}, 4)",
+    )
     form = str(rng.choice(forms, p=[0.5, 0.35, 0.15]))
     condition = " && ".join(form.format(*pair) for pair in pattern.items())
     if rng.random() < 0.25:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from btdsec.raising.result import Kernel
 from btdsec.tracer.formats.function import returning
 from btdsec.tracer.program import Frame, Image
 from btdsec.tracer.summary.special_cases import listing
@@ -14,6 +15,15 @@ def of_nan_tests(addresses: Sequence[str]) -> list[str]:
     sentence = (
         f"The code tests for NaN at {listing(list(addresses))}. The model drops that guard, "
         "so the two may differ where a value is NaN."
+    )
+    return [sentence] if addresses else []
+
+
+def of_transcriptions(kernels: Sequence[Kernel]) -> list[str]:
+    addresses = [f"{kernel.address:#x}" for kernel in kernels if kernel.method == "transcription"]
+    sentence = (
+        f"The code at {listing(addresses)} fits no layer's pattern, so it was written down term by term. "
+        "The model computes the same, but its layers there may not be those of the source."
     )
     return [sentence] if addresses else []
 

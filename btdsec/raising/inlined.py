@@ -9,7 +9,7 @@ import numpy as np
 
 from btdsec.graph.ir import FLOAT, Graph, Tensor, reshape
 from btdsec.raising import arrangements, caveats, shapes
-from btdsec.raising.audit import Audit
+from btdsec.raising.audit import Audit, Effort
 from btdsec.raising.field import Mismatch
 from btdsec.raising.kernel import Explanation
 from btdsec.raising.layout import Layout
@@ -40,8 +40,8 @@ def check_call(program: Program) -> None:
 
 
 class _Function:
-    def __init__(self, program: Program) -> None:
-        (self.call,), self.program = program.calls, program
+    def __init__(self, program: Program, effort: Effort) -> None:
+        (self.call,), self.program, self._effort = program.calls, program, effort
         self.input, *self.outputs = _spans(self.call)
         try:
             self.summary = summarise(program.image, self.call.frame, (self.input,))
@@ -66,7 +66,13 @@ class _Function:
         for number, stage in enumerate(self.stages, 1):
             own = outputs[stage].buffer if stage in outputs else Buffer(len(stage.addresses), FLOAT)
             audit = Audit(
-                self.summary, stage.addresses, [*regions], self.summary.memory, until=stage.time, aliases=aliases.copy()
+                self.summary,
+                stage.addresses,
+                [*regions],
+                self.summary.memory,
+                until=stage.time,
+                aliases=aliases.copy(),
+                effort=self._effort,
             )
             kernel, reread = self._kernel(stage, own, regions, audit)
             if not final and (better := arrangements.for_network_input(regions[0].placed, reread)):
@@ -81,7 +87,7 @@ class _Function:
             placed = kernel.outputs[0]
             shape = placed.layout.digits if view.shape is None else arrangements.without_batch(view.shape)
             results.append(reshape(placed.layout.stored(placed.tensor), (1, *shape)))
-        notes = caveats.of_nan_tests(self.summary.nan_tests())
+        notes = caveats.of_nan_tests(self.summary.nan_tests()) + caveats.of_transcriptions(kernels)
         if self.call.frame.unspecified is not None:
             notes += caveats.of_returned(self.program.image, self.call.frame, self.summary)
         return Raised(
@@ -90,7 +96,6 @@ class _Function:
             tuple(notes),
             frozenset(number for audit in audits for number in audit.compared),
             tuple(stored.at_addresses(self.program, self.summary.constants_read(self.outputs))),
-            tuple(audit.search for audit in audits),
         )
 
     def _kernel(
@@ -108,9 +113,8 @@ class _Function:
         reread = [(old.placed, new.placed.layout) for old, new in pairs if old.placed.layout != new.placed.layout]
         inputs = sources_of(placed.tensor, {region.placed.tensor: region.placed for region in regions})
         address = int(self.summary.where(stage.address or self.call.frame.entry), 16)
-        return Kernel(
-            address, inputs, (placed,), failure=failure, refusal=refusal, special_cases=tuple(audit.recovered)
-        ), reread
+        method = "transcription" if audit.is_transcribed else "summary"
+        return Kernel(address, inputs, (placed,), method, failure, refusal, tuple(audit.recovered)), reread
 
 
 def _refused(program: Program, refusal: SpecialCaseError | StateError) -> Raised:
@@ -121,10 +125,10 @@ def _refused(program: Program, refusal: SpecialCaseError | StateError) -> Raised
     return Raised(Graph((source,), outputs), (Kernel(address, (), (), failure=str(refusal), refusal=refusal),))
 
 
-def raise_inlined(program: Program) -> Raised:
+def raise_inlined(program: Program, *, exhaustive: bool = False) -> Raised:
     view = program.inputs[0]
     try:
-        function = _Function(program)
+        function = _Function(program, Effort.EXHAUSTIVE if exhaustive else Effort.MENDING)
     except (SpecialCaseError, StateError) as refusal:
         return _refused(program, refusal)
     shape = (view.buffer.size,) if view.shape is None else arrangements.without_batch(view.shape)

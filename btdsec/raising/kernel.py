@@ -24,6 +24,7 @@ from btdsec.tracer.summary.memory import Memory
 log = logging.getLogger(__name__)
 SPARSE = 0.05  # the share of zeros beyond which weights may have been inflated
 Hypothesis = tuple[tuple[Region, ...], Layout]
+Rounds = Callable[[Elements], Iterator[list[Hypothesis]]]
 
 
 class Answering(Protocol):
@@ -82,7 +83,7 @@ class Output:
         require(tensor.op != "Constant", "its result does not depend on its inputs")
         return expanded(tensor, (1, *layout.shape))
 
-    def explain(self, rounds: Callable[[Elements], Iterator[list[Hypothesis]]]) -> Explanation:
+    def explain(self, rounds: Rounds, holds: Callable[[Explanation], bool] = lambda _: True) -> Explanation:
         """The first of the simplest explanations. A later round is tried only to do without gathers or holes."""
         failure, found = None, []
         for elements in self.readings:
@@ -90,6 +91,7 @@ class Output:
                 for regions, layout in hypotheses:
                     try:
                         tensor = self.lifted(elements, regions, layout)
+                        require(holds(Explanation(tensor, layout, regions)), "its elements are not all computed alike")
                     except Mismatch as mismatch:
                         log.debug("not %s: %s", layout, mismatch)
                         failure = failure or mismatch

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,7 +32,7 @@ class Kernel:
     address: int  # as a disassembler shows it for the file
     inputs: tuple[Placed, ...]  # those that depend on the network's input
     outputs: tuple[Placed, ...]
-    method: str = "summary"  # or "probes", for a kernel that was identified by running it
+    method: str = "summary"  # or "transcription", or "probes" for a kernel that was identified by running it
     failure: str | None = None  # why it was not recovered; its outputs are then `Unknown` tensors
     refusal: SpecialCaseError | StateError | None = None  # the failure, where it has a type of its own
     special_cases: tuple[dict[str, str], ...] = ()  # those that its operators reproduce
@@ -45,7 +45,6 @@ class Raised:
     caveats: tuple[str, ...] = ()  # what the binary does beyond the graph
     compared: frozenset[float] = frozenset()  # the constants that its code compares data against
     stored: tuple[tuple[Path, range], ...] = ()  # the bytes that hold its constants
-    searches: tuple[Callable[[], None], ...] = ()  # per kernel, a slow search that raises a SpecialCaseError
 
 
 def refusal_of(error: Exception) -> SpecialCaseError | StateError | None:

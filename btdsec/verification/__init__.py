@@ -29,12 +29,11 @@ class Verification:
     runner: str
     inlined: bool
     constant: bool = False  # the binary gave every input one answer
-    found: SpecialCaseError | StateError | None = None  # in a search after the whole network had differed
     caveats: tuple[str, ...] = ()
 
     @property
     def refusal(self) -> SpecialCaseError | StateError | None:
-        return next((kernel.refusal for kernel in self.kernels if kernel.refusal), self.found)
+        return next((kernel.refusal for kernel in self.kernels if kernel.refusal), None)
 
     @property
     def passed(self) -> bool:

@@ -58,7 +58,7 @@ def decoded(isa: Isa, width: int, rows: list[tuple[int, int, int | None]]) -> li
 
 
 def plain_rows(data: np.ndarray, width: int, *, addends: bool) -> list[tuple[int, int, int | None]]:
-    layout = np.dtype(f"<u{width},<u{width}" + f",<i{width}" * addends)
+    layout: np.dtype = np.dtype(f"<u{width},<u{width}" + f",<i{width}" * addends)
     rows = data[: limits.TABLE_LENGTH.check(len(data) // layout.itemsize) * layout.itemsize].view(layout).tolist()
     return rows if addends else [(*row, None) for row in rows]
 

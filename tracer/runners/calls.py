@@ -25,6 +25,8 @@ class Calls:
         self.program, self._lock = program, threading.RLock()
         self._closing = threading.Event()
         work = sum(size_of(buffer) for call in program.calls for buffer in buffers_of(call))
+        if any(call.frame.floats or call.frame.result for call in program.calls):
+            work = 0  # qemu-user, which large work is given to, passes integers only
         self._engine = Engine(
             program.image, [call.frame.entry for call in program.calls], work, linkage=program.linkage
         )

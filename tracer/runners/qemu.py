@@ -71,15 +71,16 @@ class Qemu:
     def close(self) -> None:
         self.process.close()
 
-    def execute(self, steps: Sequence[Step], seconds: limits.Limit = limits.EMULATED_SECONDS) -> None:
+    def execute(self, steps: Sequence[Step], seconds: limits.Limit = limits.EMULATED_SECONDS) -> int:
         self.process.start_clock(seconds)
-        for entry, arguments in steps:
+        for entry, arguments, *_ in steps:
             count, top = self.guest.arguments, self.workspace.stack.stop - PAGE
             self.space.write(top, b"".join(word.to_bytes(self.width, "little") for word in arguments[count:]))
             self.words = [*(*arguments, *[0] * count)[:count], entry, self.space.exit, top]
             while (stop := self._resume()) != self.space.exit:
                 self.jump(self.words[self.link])
                 self.library.serve(self.space.stubs.get(stop, "an address between its imports"), self)
+        return self.argument(0)
 
     def _resume(self) -> int:
         self.process.send(self.record.pack(*self.words, self.floats))

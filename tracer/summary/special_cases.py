@@ -9,6 +9,7 @@ import numpy as np
 
 from btdsec.tracer.errors import InputError, SpecialCaseError, StateError
 from btdsec.tracer.summary.arithmetic import to_float
+from btdsec.tracer.summary.identities import HUGE
 from btdsec.tracer.summary.memory import Memory
 from btdsec.tracer.summary.values import Linear, Node, Value, parts
 
@@ -44,7 +45,7 @@ def missing_argument(which: str) -> InputError:
 
 def argument_in(nodes: Iterable[Node]) -> InputError | None:
     found = next((node for node in nodes if node.op == "argument"), None)
-    return found and missing_argument(f"its {found.args[0]} argument number {found.args[1]}")
+    return missing_argument(f"its {found.args[0]} argument number {found.args[1]}") if found else None
 
 
 def listing(words: list[str]) -> str:
@@ -82,8 +83,10 @@ class Wording:
         return node.op == "feq" or (node.op == "zero" and _compared_bits(node) is not None)
 
     def is_telling(self, node: Node) -> bool:
-        """Whether it is a test other than an activation's of a sign, or a pool's of two elements."""
-        return self.is_equality(node) or (node.op in SIGNS and node.op[0] == "f" and any(map(self.literal, node.args)))
+        """Whether it is a test other than an activation's of a sign, or a pool's of two elements or of its start."""
+        if self.is_equality(node) or node.op not in SIGNS or node.op[0] != "f":
+            return self.is_equality(node)
+        return any(number and not number < -HUGE for number in self.constants(node))
 
     def constants(self, node: Node) -> list[float]:
         """What a test compares against."""

@@ -293,7 +293,7 @@ class Variants:
             for column in self._writers.find(addresses, np.ravel(clock) + schedule.time(site.tick))
         )
         stores = np.where(holds(schedule.conditions(site.loop, True), env, shape), stores, -1)
-        variants, changing = self._written(stores, times), set()
+        variants, changing = self._written(stores, times), set[Loop]()
         for position in np.unique(stores[stores >= 0]).tolist():
             shared = [loop for loop in self._writers.stores[position].site.nest if loop in site.nest]
             if position in self._open:

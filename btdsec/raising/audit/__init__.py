@@ -2,25 +2,28 @@
 
 The summary sorts every element by the non-linear code behind it (`Variants`). If all are alike, the sample stands for
 them. Otherwise one witness of each variant must agree with the recovered operators. Code that is left over is refused
-as a special case.
+as a special case, unless it is only sums and products, which can be transcribed.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from enum import Enum, auto
 from functools import cached_property
 
 import numpy as np
 
 from btdsec.graph.ir import in_order
 from btdsec.raising.audit import witnesses
-from btdsec.raising.elements import Elements
 from btdsec.raising.field import Mismatch
-from btdsec.raising.kernel import Explanation, Hypothesis, Output
-from btdsec.raising.scope import Region
+from btdsec.raising.kernel import Explanation, Output, Rounds
+from btdsec.raising.layout import Layout
+from btdsec.raising.scope import Region, Scope
+from btdsec.raising.transcription import transcribed
 from btdsec.tracer.errors import BtdsecError, LimitError, UnsupportedError
 from btdsec.tracer.summary.accounting import gates
+from btdsec.tracer.summary.formula import NO_ADDRESSES
 from btdsec.tracer.summary.memory import Memory
 from btdsec.tracer.summary.special_cases import SIGNS, Case, argument_in, listing, nodes_behind, special_case
 from btdsec.tracer.summary.summary import Summary
@@ -28,7 +31,15 @@ from btdsec.tracer.summary.values import Node
 from btdsec.tracer.summary.variants import Motif, Variants
 
 FEW = 8  # tests outside all loops; more are a layer that was unrolled
-SEARCHED = 1 << 14  # elements that are looked at one by one, to place a difference that verification found
+SMALL = 1 << 14  # elements of a tensor that can be looked at one by one
+
+
+class Effort(Enum):
+    """How far a small tensor is followed. Where its shape was guessed, a wrong one may fit the sample."""
+
+    SAMPLED = auto()  # a witness that disagrees is a special case
+    MENDING = auto()  # other shapes are tried then, and a transcription
+    EXHAUSTIVE = auto()  # and every element is a witness, which also finds a special case that is linear
 
 
 class Audit:
@@ -43,42 +54,44 @@ class Audit:
         *,
         until: int | None = None,
         aliases: np.ndarray | None = None,
+        effort: Effort = Effort.SAMPLED,
     ) -> None:
         self._summary, self._addresses, self._regions, self._constants = summary, addresses, regions, constants
         self._until, self._cuts = until, None if aliases is None else aliases > 0
         self._output = Output(summary, addresses.take, regions, constants, until=until, aliases=aliases)
+        self._effort = effort if len(addresses) <= SMALL else Effort.SAMPLED
         self.recovered: list[Case] = []  # the special cases that became part of the model
+        self.is_transcribed = False
 
-    def explain(
-        self, rounds: Callable[[Elements], Iterator[list[Hypothesis]]], known: Explanation | None = None
-    ) -> Explanation:
+    @property
+    def _all(self) -> np.ndarray:
+        return np.arange(len(self._addresses))
+
+    def explain(self, rounds: Rounds, known: Explanation | None = None) -> Explanation:
         """`Output.explain`, for every element. A failure names the special case or the state that caused it.
 
         `known` takes the place of the search, and is audited all the same.
         """
         try:
-            self._found = found = known or self._output.explain(rounds)
+            found = known or self._output.explain(rounds)
         except (Mismatch, UnsupportedError, LimitError, RecursionError) as failure:
             with suppress(LimitError, RecursionError):
                 if cause := self._cause():
                     raise cause from failure
             if isinstance(failure, RecursionError):
                 raise LimitError("its conditions are nested too deeply to follow") from None
-            raise
-        variants = self._variants
-        if np.ptp(variants.of_elements):
-            self._check(witnesses.chosen(variants.of_elements, found.layout))
+            if not isinstance(failure, Mismatch) or (written := self._transcribed()) is None:
+                raise
+            found = written
+        else:
+            if len(wrong := self._disagreeing(found, self._witnesses(found))):
+                found = self._mended(found, rounds, wrong)
         ops = {tensor.op for tensor in in_order([found.tensor], [region.placed.tensor for region in found.regions])}
         if ops & {"Equal", "Where"} and (rare := self._rare()):
             if "Equal" in ops and any(self._summary.wording.is_equality(node) for node in rare):
                 raise special_case(self._cases(rare))
-            self.recovered = self._cases([node for node in rare if self._is_isolated(node)])
+            self.recovered += self._cases([node for node in rare if self._is_isolated(node)])
         return found
-
-    def search(self) -> None:
-        """Compare every element with the operators, which also finds a special case that is linear."""
-        if len(self._addresses) <= SEARCHED:
-            self._check(np.arange(len(self._addresses)))
 
     @property
     def compared(self) -> set[float]:
@@ -90,13 +103,46 @@ class Audit:
     def _variants(self) -> Variants:
         return self._summary.variants(self._addresses, self._constants, self._until, self._cuts)
 
-    def _check(self, offsets: np.ndarray) -> None:
-        variants, wrong = self._variants, offsets
+    def _witnesses(self, found: Explanation) -> np.ndarray:
+        if self._effort is Effort.EXHAUSTIVE:
+            return self._all
+        variants = self._variants.of_elements
+        return witnesses.chosen(variants, found.layout) if np.ptp(variants) else NO_ADDRESSES
+
+    def _disagreeing(self, found: Explanation, offsets: np.ndarray) -> np.ndarray:
         for elements in self._output.readings:
-            if not len(wrong := witnesses.disagreeing(elements, wrong, self._found)):
-                return
+            offsets = witnesses.disagreeing(elements, offsets, found) if len(offsets) else offsets
+        return offsets
+
+    def _mended(self, found: Explanation, rounds: Rounds, wrong: np.ndarray) -> Explanation:
+        """An explanation that also holds for the `wrong` elements. A wrong shape may have fitted the sample."""
         if cause := self._unknown_origin(wrong[:FEW]):
             raise cause
+        if self._effort is Effort.SAMPLED:
+            raise special_case([self._blamed(self._witnesses(found), wrong)[0]])
+        with suppress(Mismatch):
+            return self._output.explain(
+                rounds, lambda other: not any(len(self._disagreeing(other, some)) for some in (wrong, self._all))
+            )
+        wrong = self._disagreeing(found, self._all)
+        case, has_own_code = self._blamed(self._all, wrong)
+        if has_own_code or (written := self._transcribed()) is None:
+            raise special_case([case])
+        self.recovered += [case] * (len(wrong) <= FEW)
+        return written
+
+    def _transcribed(self) -> Explanation | None:
+        if self._effort is not Effort.SAMPLED:
+            with suppress(Mismatch, LimitError, RecursionError):
+                regions, formulas = tuple(self._regions), self._output.readings[0].at(self._all.tolist(), True)
+                if (tensor := transcribed(formulas, Scope(regions, self._constants))).op != "Constant":
+                    self.is_transcribed = True
+                    return Explanation(tensor, Layout.plain(self._addresses.shape), regions)
+        return None
+
+    def _blamed(self, offsets: np.ndarray, wrong: np.ndarray) -> tuple[Case, bool]:
+        """What sets the `wrong` offsets apart from the others, and whether that is code which only they have."""
+        variants = self._variants
         right = np.setdiff1d(offsets, wrong)
         blamed, usual = (
             frozenset().union(*[variants.sets[n] for n in variants.of_elements[own]]) for own in (wrong, right)
@@ -112,7 +158,7 @@ class Audit:
         patches = [store for store, motif in variants.patches.items() if motif in blamed - usual]
         store = self._summary.graph.nonlinear[nodes[0]] if nodes else (patches or [variants.last[wrong[0]]])[0]
         alike = np.flatnonzero(np.isin(variants.of_elements, variants.of_elements[wrong])) if blamed - usual else wrong
-        raise special_case([self._case(store, nodes, alike)])
+        return self._case(store, nodes * bool(blamed - usual or not len(right)), alike), bool(blamed - usual)
 
     def _cause(self) -> BtdsecError | None:
         variants, summary = self._variants, self._summary
