@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from btdsec.attacks.encoding import LEVELS
+from btdsec.attacks.data.features import Features
+from btdsec.attacks.encoding import LEVELS, as_bytes
 
 BISECTIONS = 20
 
@@ -24,6 +27,18 @@ class Budget:
         if self.eps is None or self.norm != "inf":
             return self.eps
         return math.floor(self.eps * LEVELS + 1e-4) / LEVELS
+
+    @property
+    def limits(self) -> np.ndarray | float:
+        """How far each value may move, whatever the norm."""
+        return self.usable_eps if self.usable_eps is not None and self.norm == "inf" else 1.0
+
+    def record(self) -> dict[str, Any]:
+        return {"eps": self.eps, "norm": self.norm, "area": self.area}
+
+    def on_grid(self, clean: np.ndarray, candidates: np.ndarray) -> np.ndarray:
+        """The nearest inputs that the binary can be given, however far from `clean` they are."""
+        return as_bytes(candidates)
 
     def hold(self, clean: np.ndarray, candidates: np.ndarray) -> np.ndarray:
         """The nearest 8-bit images inside the budget. `clean` is 8-bit; `candidates` are pixels, or anything."""
@@ -83,9 +98,69 @@ class Budget:
         return np.rint(low * change)
 
 
+@dataclass(frozen=True)
+class FeatureBudget(Budget):
+    """`eps` is a share of each feature's range. Nothing is rounded, except features that are whole numbers."""
+
+    features: Features = field(kw_only=True)
+
+    @property
+    def usable_eps(self) -> float | None:
+        """The largest limit, for attacks that take only one."""
+        return self.eps if self.eps is None or self.norm != "inf" else float(self.limits.max())
+
+    @cached_property
+    def limits(self) -> np.ndarray:
+        return self.features.limits(self.eps if self.norm == "inf" else None)
+
+    def on_grid(self, clean: np.ndarray, candidates: np.ndarray) -> np.ndarray:
+        return replace(self, eps=None, area=None)._within(clean, candidates, np.where(self.limits > 0, 1.0, 0.0))
+
+    def hold(self, clean: np.ndarray, candidates: np.ndarray) -> np.ndarray:
+        return self._within(clean, candidates, self.limits)
+
+    def _within(self, clean: np.ndarray, candidates: np.ndarray, limits: np.ndarray) -> np.ndarray:
+        change = np.nan_to_num(np.clip(candidates, 0, 1) - clean).clip(-limits, limits)
+        change[candidates == clean.astype(np.float32)] = 0  # attacks work in float32
+        for index, each in enumerate(change):
+            each = self._confined(each)
+            shrink = self.eps / max(float(np.linalg.norm(each)), self.eps) if self.eps and self.norm == "2" else 1
+            change[index] = each * shrink
+        span, whole = self.features.span, self.features.spread(self.features.integer)
+        # The nearest whole number may lie outside a norm or a range that is not whole itself.
+        steps = np.trunc(change * span * (1 + 1e-6)) if self.norm == "2" else np.rint(change * span)
+        steps -= np.sign(steps) * (np.abs(clean + steps / span - 0.5) > 0.5 + 1e-9)
+        return clean + np.where(whole, steps / span, change)
+
+    def noise(self, clean: np.ndarray, examples: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        signs = rng.integers(2, size=clean.shape) * 2.0 - 1
+        if self.eps is None or self.area is not None:
+            return clean + signs * (examples - clean)
+        each = self.limits if self.norm == "inf" else self.eps / math.sqrt(max(1, int(np.count_nonzero(self.limits))))
+        return clean + signs * each
+
+    def __str__(self) -> str:
+        limits, budgets = [], self.features.budget
+        if self.eps is not None and self.norm != "inf":
+            limits.append(f"the change has an L2 norm of at most {self.eps:.3g}, with each feature's range as 1")
+        elif self.eps is not None and None in budgets:
+            limits.append(f"no value changes by more than {self.eps:.1%} of its feature's range")
+        if own := sum(map(bool, budgets)):
+            limits.append(f"{own} feature(s) keep to a budget of their own")
+        if frozen := budgets.count(0):
+            limits.append(f"{frozen} feature(s) do not change")
+        if self.area is not None:
+            limits.append(f"at most {self.area:.0%} of the values change")
+        return " and ".join(limits) or "the change has no fixed limit"
+
+
+def budget_for(features: Features | None, eps: float | None, norm: str, area: float | None) -> Budget:
+    return Budget(eps, norm, area) if features is None else FeatureBudget(eps, norm, area, features=features)
+
+
 def sizes(clean: np.ndarray, examples: np.ndarray) -> dict[str, np.ndarray]:
     """Each change's L-infinity and L2 norm in pixel units, and the share of pixels that it touches."""
-    change = np.abs(examples.astype(np.float32) - clean)
+    change = np.abs(examples.astype(np.float32) - clean if clean.dtype == np.uint8 else (examples - clean) * LEVELS)
     return {
         "linf": change.max((1, 2, 3)).astype(np.float64) / LEVELS,
         "l2": np.sqrt(np.square(change).sum((1, 2, 3), dtype=np.float64)) / LEVELS,

@@ -1,16 +1,18 @@
-"""How pixels become the tensor that the binary takes.
+"""How the values that attacks work on become the tensor that the binary takes.
 
 Attacks work on pixels: RGB or grey, NCHW, from 0 to 1. A budget on normalised tensors would shrink
-by the normalisation's factor, about fourfold on ImageNet, and nothing would say so.
+by the normalisation's factor, about fourfold on ImageNet, and nothing would say so. An input that
+is no picture is held in the same way, as one channel in which each feature's range runs from 0 to 1.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-import torch
-from torch import nn
+
+from btdsec.attacks.data.features import Features
 
 LEVELS = 255
 
@@ -26,29 +28,31 @@ class Encoding:
     scale: float = 1.0
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
+    dtype: str = "float32"
+    features: Features | None = None  # if the input is no picture; `mean` and `std` are then for each feature
+
+    @classmethod
+    def from_report(cls, stored: dict[str, Any]) -> Encoding:
+        fields = _with_tuples(stored)
+        features = fields.pop("features", None)
+        return cls(**fields, features=features and Features(**_with_tuples(features)))
 
     def tensors(self, images: np.ndarray) -> np.ndarray:
-        return Encoder(self)(torch.from_numpy(as_pixels(images))).contiguous().numpy()
+        """In float64 until the end, so that a byte or a feature's own value reaches the binary exactly."""
+        x = images / LEVELS if images.dtype == np.uint8 else images.astype(np.float64)
+        x = self.features.values(x) if self.features else (x[:, ::-1] if self.bgr else x) * self.scale
+        mean, std = self.moments()
+        x = (x - mean) / std
+        x = x.transpose(0, 2, 3, 1) if self.layout == "nhwc" else x
+        if np.dtype(self.dtype).kind != "f":
+            x = np.rint(x).clip(np.iinfo(self.dtype).min, np.iinfo(self.dtype).max)
+        return np.ascontiguousarray(x, self.dtype).reshape(len(x), *self.input_shape[1:])
 
-
-class Encoder(nn.Module):
-    mean: torch.Tensor
-    std: torch.Tensor
-
-    def __init__(self, encoding: Encoding) -> None:
-        super().__init__()
-        self.encoding = encoding
-        self.register_buffer("mean", torch.tensor(encoding.mean, dtype=torch.float32).view(-1, 1, 1))
-        self.register_buffer("std", torch.tensor(encoding.std, dtype=torch.float32).view(-1, 1, 1))
-
-    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
-        encoding = self.encoding
-        x = pixels.flip(1) if encoding.bgr else pixels
-        x = (x.float() * encoding.scale - self.mean) / self.std
-        if encoding.layout == "nhwc":
-            x = x.permute(0, 2, 3, 1)
-        # Four axes are left alone, so that a network that pools globally can take another size.
-        return x if len(encoding.input_shape) == 4 else x.reshape(len(x), *encoding.input_shape[1:])
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+        """`mean` and `std`, shaped to broadcast against one image."""
+        if self.features:
+            return self.features.spread(self.mean), self.features.spread(self.std)
+        return np.reshape(self.mean, (-1, 1, 1)), np.reshape(self.std, (-1, 1, 1))
 
 
 def as_pixels(images: np.ndarray) -> np.ndarray:
@@ -58,3 +62,7 @@ def as_pixels(images: np.ndarray) -> np.ndarray:
 
 def as_bytes(pixels: np.ndarray) -> np.ndarray:
     return np.rint(np.clip(np.nan_to_num(pixels), 0, 1) * LEVELS).astype(np.uint8)
+
+
+def _with_tuples(stored: dict[str, Any]) -> dict[str, Any]:
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()}

@@ -7,9 +7,7 @@ import torch
 from art.estimators.classification import PyTorchClassifier
 from torch import nn
 
-from btdsec.attacks.encoding import Encoder, Encoding
-from btdsec.attacks.victim import BATCH, device_of, predict
-from btdsec.tracer.errors import InputError
+from btdsec.attacks.models import BATCH, device_of, predict
 
 # How far the top logit of a trained classifier lies above the mean, and above the second.
 USUAL_LEAD = (3.0, 12.0)
@@ -37,11 +35,6 @@ class LogOdds(nn.Module):
         return (logits.masked_fill(chosen, -torch.inf).logsumexp(1) - logits[chosen]).sum()
 
 
-def on_pixels(module: nn.Module, encoding: Encoding, device: torch.device) -> nn.Module:
-    model = nn.Sequential(Encoder(encoding), module, nn.Flatten()).eval().requires_grad_(False)
-    return model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-
 def white_box(model: nn.Module, samples: np.ndarray) -> PyTorchClassifier:
     """ART's margins and losses assume logits of about ten, so others are scaled to that on `samples`."""
     logits = np.sort(predict(model, samples[:BATCH]), axis=1)
@@ -62,11 +55,3 @@ def classifier(
     return PyTorchClassifier(
         model.eval(), loss or LogOdds(), shape, classes, optimiser, clip_values=(0.0, 1.0), device_type=device
     )
-
-
-def choose_device(name: str) -> torch.device:
-    if name not in ("auto", "cpu", "cuda"):
-        raise InputError(f"device={name} is not possible. Choose one of auto, cpu, cuda.")
-    if name == "cuda" and not torch.cuda.is_available():
-        raise InputError("device=cuda, but PyTorch sees no GPU. Set device=cpu.")
-    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")

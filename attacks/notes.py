@@ -13,6 +13,9 @@ class Notes:
     assumed: list[dict[str, str]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
+    def copy(self) -> Notes:
+        return Notes(list(self.assumed), list(self.warnings))
+
     def assume(self, key: str, value: object, reason: str) -> None:
         text = str(value).lower() if isinstance(value, bool) else str(value)
         self.assumed.append({"key": key, "value": text, "reason": reason})
@@ -21,6 +24,16 @@ class Notes:
     def warn(self, text: str) -> None:
         self.warnings.append(text)
         log.warning("Note: %s", text)
+
+
+class Unheard(Notes):
+    """For a trial of steps that are taken again later."""
+
+    def assume(self, key: str, value: object, reason: str) -> None:
+        pass
+
+    def warn(self, text: str) -> None:
+        pass
 
 
 def some(names: list[str]) -> str:

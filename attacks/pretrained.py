@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from btdsec.attacks.encoding import Encoding
-from btdsec.attacks.estimators import on_pixels
+from btdsec.attacks.models import on_pixels
 from btdsec.tracer.errors import InputError
 
 

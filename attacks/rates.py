@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.stats import binomtest
 
 
 @dataclass(frozen=True)
@@ -20,6 +19,8 @@ class Rate:
 
     @classmethod
     def of(cls, outcomes: np.ndarray) -> Rate:
+        from scipy.stats import binomtest  # takes a second, which a refusal should not wait for
+
         count, total = int(np.sum(outcomes)), len(outcomes)
         if total == 0:
             return cls(0, 0, None, 0.0, 1.0)
@@ -28,5 +29,5 @@ class Rate:
 
     def __str__(self) -> str:
         if self.share is None:
-            return "0 of 0 images"
-        return f"{self.count} of {self.total} images ({self.share:.1%}; 95% interval {self.low:.0%} to {self.high:.0%})"
+            return "0 of 0 inputs"
+        return f"{self.count} of {self.total} inputs ({self.share:.1%}; 95% interval {self.low:.0%} to {self.high:.0%})"

@@ -2,6 +2,7 @@
 defaults:
   - _self_
   - attack: pgd
+  - network: auto
   - demo: null
   - experiment: null
   - override hydra/job_logging: none
@@ -11,6 +12,11 @@ seed: 0
 output_dir: null
 overwrite: false
 device: auto
+
+# What the attacker wants. Each kind of network has its own goals.
+goal: null
+# With false, a query attack does not try to decompile.
+recover: true
 
 target:
   path: null
@@ -41,6 +47,13 @@ data:
   scale: null
   mean: null
   std: null
+  # For inputs that are not pictures.
+  kind: null
+  range: null
+  budget: null
+  frozen: null
+  integer: null
+  feature_axis: null
 
 # Pretrained timm classifiers with the target's classes.
 judge: null

@@ -14,6 +14,8 @@ from runs import run
 from torch import nn
 
 import btdsec
+from btdsec.attacks.data.settings import DataSettings
+from btdsec.attacks.engagement import Engagement
 
 EPS = 0.2
 
@@ -56,9 +58,23 @@ def test_attacks_keep_to_the_budget_and_report_what_the_binary_does(words, attac
 
 
 def test_l2_budget(attack):
-    result = attack("attack.norm=2", "attack.eps=1.5")
+    result = attack("attack.norm=2", "attack.eps=1.5", "attack.margin=null")
     assert 1.3 < np.linalg.norm(changes(result), axis=1).max() <= 1.5 + 1e-6
     assert result.attack["success_on_binary"] == result.success_in_tvm() >= 0.9
+
+
+@pytest.mark.parametrize("budget", ["attack.eps=18/255", "attack.eps=0.8 attack.norm=2"])
+def test_stopping_early_loses_no_success(budget, attack):
+    early, full = (attack(*budget.split(), f"attack.margin={margin}") for margin in ("auto", "null"))
+    assert early.attack["success_on_binary"] == early.success_in_tvm() >= full.success_in_tvm() > 0.5
+    assert np.abs(changes(early)).sum() < np.abs(changes(full)).sum()
+
+
+def test_a_deadline_leaves_out_the_inputs_that_were_not_reached(digits):
+    with btdsec.load(digits[1]) as recovered:
+        summary = Engagement(recovered, DataSettings(str(digits[0].data))).run("pgd", deadline=0, batch_size=4).summary
+    assert summary["rates"]["binary"]["total"] == 4 and summary["verdict"] == "inconclusive"
+    assert "Time ran out after 4" in summary["warnings"][-1]
 
 
 @pytest.mark.parametrize("name", ["cw", "deepfool"])
@@ -150,7 +166,7 @@ def test_the_transfer_experiment_compares_the_ways_of_attacking(attack, digits, 
     surrogate.num_classes, surrogate.pretrained_cfg = 10, {"input_size": (1, 16, 16), "mean": (0.5,), "std": (0.5,)}
     monkeypatch.setattr("btdsec.attacks.pretrained.download", lambda name: surrogate)
     result = attack(
-        "experiment=transfer_resnet18", "demo=null", "surrogate=x", "attack.eps=[0.02,0.12]", "attack.query.queries=10"
+        "experiment=transfer_resnet18", "demo=null", "surrogate=x", "attack.eps=[0.02,0.12]", "attack.query.queries=60"
     )
     study = result.attack["comparison"]
     counts = {row["method"]: row["count"] for row in study["rows"] if row["eps"] == 0.12}

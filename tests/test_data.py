@@ -1,5 +1,8 @@
 """Data as users have it gives the same images and labels as clean data."""
 
+import json
+import shutil
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -11,6 +14,7 @@ from btdsec.attacks.data.dataset import Dataset, list_data
 from btdsec.attacks.data.preprocessing import arrangement, normalisation
 from btdsec.attacks.data.settings import DataSettings
 from btdsec.attacks.data.spreadsheet import labels_by_file
+from btdsec.attacks.data.table import read_table
 from btdsec.attacks.notes import Notes
 from btdsec.tracer.errors import InputError
 
@@ -157,14 +161,116 @@ def test_the_layout_is_inferred_and_flagged(input_shape, image_shape, layout):
 
 
 def test_labels_reveal_a_binary_that_takes_bgr_bytes():
-    def logits(encoding, images):
+    def answers(encoding, images):
         blue = encoding.tensors(images)[:, 0, 0, 0]
-        return -np.abs(blue[:, None] - [10, 100, 200])
+        return np.abs(blue[:, None] - [10, 100, 200]).argmin(1)
 
     labels = np.arange(30) % 3
     images = np.zeros((30, 3, 1, 1), np.uint8)
     images[:, 2, 0, 0] = np.array([10, 100, 200])[labels]
     base, notes = arrangement((1, 3, 1, 1), DataSettings(layout="nchw"), Notes()), Notes()
-    found = normalisation(base, DataSettings(), 3, Dataset(images, labels, labels), logits, notes)
+    found = normalisation(base, DataSettings(), 3, Dataset(images, labels, labels), answers, notes)
     assert (found.bgr, found.scale, found.mean) == (True, 255, (0,))
     assert [each["key"] for each in notes.assumed] == ["data.scale", "data.mean", "data.std", "data.bgr"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Labels of the trial\n\nfile,label\na.png,2\nb.png,0\nc.png,1\n",
+        "Labels; checked twice,,\nnote,file,label\nx,a.png,2\n,b.png,0\n,c.png,1\nTotal,3\n",
+        "# exported on Monday, by hand, twice\na.png;2\n# b.png was 1\nb.png;0\nc.png;1\n",
+    ],
+)
+def test_titles_and_comments_in_a_sheet(text, tmp_path):
+    save(tmp_path, ["a.png", "b.png", "c.png"])
+    (tmp_path / "sheet.csv").write_text(text)
+    assert read(tmp_path).labels.tolist() == [2, 0, 1]
+
+
+@pytest.mark.parametrize(
+    "text", ["My labels\nid,label\n7,2\n8,0\n9,1", "# note, with a comma\n2\n0\n1", "Title\n2\n0\n1"]
+)
+def test_titles_and_comments_above_an_arrays_labels(text, tmp_path):
+    np.save(tmp_path / "x.npy", PIXELS)
+    (tmp_path / "y.csv").write_text(text)
+    assert read(tmp_path / "x.npy", labels=str(tmp_path / "y.csv")).labels.tolist() == [2, 0, 1]
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+@pytest.mark.parametrize("top", ["", "set/"])
+def test_splits_are_no_classes(top, zipped, tmp_path):
+    for split in ("train", "val"):
+        save(tmp_path / "data", [f"{top}{split}/{name}/x.png" for name in NAMES])
+    save(tmp_path / "data", [f"{top}test/x.png"])
+    data = read(shutil.make_archive(tmp_path / "data", "zip", tmp_path / "data") if zipped else tmp_path / "data")
+    assert data.labels.tolist() == [0, 1, 2] and data.sources[0] == f"{top}val/ant/x.png"
+    assert np.array_equal(data.images, NCHW)
+
+
+def test_a_zip_of_a_flat_folder_with_its_sheet(tmp_path):
+    save(tmp_path / "data", ["photos/a.png", "photos/b.png", "__MACOSX/photos/._a.png"])
+    assert read(shutil.make_archive(tmp_path / "bare", "zip", tmp_path / "data")).labels is None
+    (tmp_path / "data/photos/labels.csv").write_text("a.png,2\nb.png,1")
+    assert read(shutil.make_archive(tmp_path / "both", "zip", tmp_path / "data")).labels.tolist() == [2, 1]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        {"1": "bee", "0": "ant", "2": "cat"},
+        {"cat": 2, "ant": 0, "bee": 1},
+        {str(index): [f"n{index}", name] for index, name in enumerate(NAMES)},
+        {"id2label": dict(enumerate(NAMES)), "hidden_size": 8},
+        {"classes": NAMES},
+    ],
+)
+def test_class_names_as_a_json_object(names, tmp_path):
+    (tmp_path / "names.json").write_text(json.dumps(names, indent=1))
+    assert Classes(3, str(tmp_path / "names.json")).names == NAMES
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a,b,c,label\n1.5,-2,3,x\n4,5e-1,6,y\n",
+        "Sensor export\n\nid;Label;a;b;c\r\n1;x;1,5;-2;3\r\n2;y;4;0,5;6\r\n;;;;\r\n",
+        "# by hand\n,a,b,c,note,class\n0,1.5,-2,3,fine,x\n# a gap\n1,4,.5,6,,y\n",
+        "a\tb\tc\ttarget\n1.5\t-2\t3\tx\n4\t0.5\t6\ty\n",
+    ],
+)
+def test_a_table_as_people_save_it(text, tmp_path):
+    (tmp_path / "rows.csv").write_text(text)
+    table = read_table(tmp_path / "rows.csv", 3, Notes())
+    assert (table.values.tolist(), table.names) == ([[1.5, -2, 3], [4, 0.5, 6]], ["a", "b", "c"])
+    assert table.labels == ["x", "y"]
+
+
+@pytest.mark.parametrize(
+    ("text", "keys", "message"),
+    [
+        ("1,2,3\n4,,6\n7,8,9", {}, "column 2, row 2"),
+        ("1,2\n3,4", {}, "2 columns of features, and the binary takes 3"),
+        ("1,2,3,0\n3,4,5,1", {}, "Head the labels"),
+        ("1,234;2;3\n2,500;4;5", {}, "thousands or decimals"),
+        ("just words", {}, "no rows of numbers"),
+        ("age,b,c\n1,2,3\n4,5,6", {"frozen": ["aeg"]}, "Did you mean 'age'"),
+        ("1,2,3\n4,5,6", {"range": [0, 5]}, "outside its data.range"),
+        ("1,2,3\n4,5,6", {"budget": [1, 2]}, "2 entries for 3"),
+        ("1,2,3", {}, "No feature may change"),
+    ],
+)
+def test_an_unclear_table_gets_a_message(text, keys, message, tmp_path):
+    (tmp_path / "rows.csv").write_text(text)
+    with pytest.raises(InputError, match=message):
+        list_data(DataSettings(str(tmp_path / "rows.csv"), **keys), None, Notes(), (1, 3))
+
+
+@pytest.mark.parametrize(
+    ("shape", "low", "high", "features"),
+    [((20,), 0, 1, True), ((784,), 0, 1, False), ((784,), -1, 1, True), ((49, 40), 0, 12, True), ((90, 3), 0, 1, True)],
+)
+def test_features_are_told_from_pictures(shape, low, high, features, tmp_path):
+    np.save(tmp_path / "x.npy", np.random.default_rng(0).uniform(low, high, (5, *shape)))
+    listing = list_data(DataSettings(str(tmp_path / "x.npy")), None, Notes(), (1, *shape))
+    assert (listing.features is not None) == features

@@ -12,6 +12,11 @@ from btdsec.attacks.data.dataset import Dataset
 from btdsec.attacks.encoding import Encoding, as_pixels
 from btdsec.attacks.estimators import LogOdds
 from btdsec.attacks.measurement import measure, select
+from btdsec.attacks.networks.base import Context
+from btdsec.attacks.networks.classifier import Classifier
+from btdsec.attacks.networks.ends import Ends
+from btdsec.attacks.networks.settings import NetworkSettings
+from btdsec.attacks.notes import Notes
 from btdsec.attacks.rates import Rate
 from btdsec.attacks.victim import Victim
 
@@ -49,9 +54,10 @@ def test_only_images_that_were_right_count_and_cheating_gains_nothing():
         brightness = x.mean((1, 2, 3))
         return np.stack([0.5 - brightness, brightness - 0.5], 1)
 
-    victim = Victim(is_bright, Encoding((1, 1, 8, 8), (1, 8, 8)))
+    network = Classifier(NetworkSettings(), "miss", Context(Ends((np.zeros((1, 2)),)), (8, 8)), Notes())
+    victim = Victim(is_bright, Encoding((1, 1, 8, 8), (1, 8, 8)), network)
     images = np.array([20, 125, 200], np.uint8)[:, None, None, None].repeat(8, 2).repeat(8, 3)
-    trial = select(victim, Dataset(images, np.array([0, 0, 0]), np.array(list("abc"))), None)
+    trial = select(victim, Dataset(images, np.array([0, 0, 0]), np.array(list("abc"))), Notes())
     result = measure(victim, trial, np.full(trial.clean.shape, 9.0), Budget(4 / 255), seed=0)
     assert result.examples.sources.tolist() == ["a", "b"]
     assert result.examples.successes.tolist() == [False, True]

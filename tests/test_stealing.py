@@ -10,11 +10,11 @@ from torch import nn
 
 import btdsec
 from btdsec.attacks.encoding import Encoding
-from btdsec.attacks.estimators import classifier, on_pixels
+from btdsec.attacks.estimators import classifier
+from btdsec.attacks.models import on_pixels, predict
 from btdsec.attacks.stealing.deepinversion import DeepInversion
 from btdsec.attacks.stealing.prior import _RawMoments
 from btdsec.attacks.stealing.student import new_student
-from btdsec.attacks.victim import predict
 from btdsec.demos import digits as digit_demo
 from btdsec.demos import resnet18
 

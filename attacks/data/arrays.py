@@ -17,7 +17,7 @@ from btdsec.attacks.notes import Notes
 from btdsec.tracer.errors import InputError, LimitError
 
 MAX_ARCHIVE_BYTES = 8 * 2**30
-IMAGE_KEYS = ("images", "x", "data", "inputs")
+IMAGE_KEYS = ("images", "x", "data", "inputs", "features")
 LABEL_KEYS = ("labels", "y", "label", "target", "targets")
 CHANNELS = (1, 3, 4)
 
@@ -31,17 +31,19 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
                 raise LimitError(f"{path} unpacks to over {MAX_ARCHIVE_BYTES >> 30} GiB, the limit. Save it as .npy.")
             return {key: np.asarray(archive[key]) for key in archive}
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as cause:
-        reason = "it is damaged, or holds Python objects, which are never unpickled"
-        raise InputError(f"Cannot read {path}: {reason}. Save plain arrays with numpy.save or savez.") from cause
+        reason = "it is damaged, of another format, or holds Python objects, which are never unpickled"
+        advice = "Give a folder or a zip of images, a CSV, or plain arrays from numpy.save or savez."
+        raise InputError(f"Cannot read {path}: {reason}. {advice}") from cause
 
 
-def images_and_labels(path: Path) -> tuple[np.ndarray, list[str] | None]:
+def images_and_labels(path: Path, input_size: int) -> tuple[np.ndarray, list[str] | None]:
     arrays = read_arrays(path)
     key = _choose(path, arrays, IMAGE_KEYS, [key for key, array in arrays.items() if array.ndim > 2])
+    key = key or _choose(path, arrays, IMAGE_KEYS, [k for k, a in arrays.items() if a.shape[1:] == (input_size,)])
     images = arrays.pop(key) if key else max(arrays.values(), key=np.size, default=np.zeros(0))
-    if images.ndim not in (2, 3, 4) or images.dtype.kind not in "buif" or not images.size:
+    if images.ndim < 2 or images.dtype.kind not in "buif" or not images.size:
         raise InputError(f"{path} holds {images.dtype} of shape {list(images.shape)}. Give images such as [N,H,W,3].")
-    if images.ndim == 3 and images.shape[2] == 3 and images.shape[1] > 4:
+    if images.ndim == 3 and images.shape[2] == 3 and images.shape[1] > 4 and images[0].size != input_size:
         images = images[None]  # one colour picture
     matching = [key for key, array in arrays.items() if array is not images and array.shape[:1] == images.shape[:1]]
     key = _choose(path, arrays, LABEL_KEYS, matching)
@@ -78,7 +80,8 @@ def _eight_bit(rows: np.ndarray, notes: Notes) -> np.ndarray:
     if not (low >= 0 and high <= (65535 if rows.dtype == np.uint16 else 255)):
         raise InputError(
             f"The images hold values from {low:.3g} to {high:.3g}, which are not pixels. Give them as they were "
-            "before normalisation, from 0 to 1 or from 0 to 255, and set data.mean and data.std."
+            "before normalisation, from 0 to 1 or from 0 to 255, and set data.mean and data.std. If they are no "
+            "pictures, set data.kind=features."
         )
     white = 1 if high <= 1 else 255 if high <= 255 else 65535
     notes.assume("white in the array", white, f"its largest value is {high:.4g}")

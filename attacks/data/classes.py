@@ -17,9 +17,11 @@ NUMBER = re.compile(r"(-?[0-9]{1,9})([.,]0*)?")  # a spreadsheet may write 3 as 
 
 
 class Classes:
-    def __init__(self, count: int, names: list | str | None = None) -> None:
+    def __init__(self, count: int, names: list | dict | str | None = None) -> None:
         if isinstance(names, str):
             names = _read_names(Path(names).expanduser())
+        elif isinstance(names, dict):
+            names = _in_order(names, "data.class_names")
         if names is not None and len(names) != count:
             raise InputError(
                 f"data.class_names has {len(names)} names, and the binary has {count} classes. "
@@ -68,11 +70,26 @@ def _plain(name: str) -> str:
 
 
 def _read_names(path: Path) -> list:
-    """One name to a line, or a JSON list."""
+    """One name to a line, a JSON list, or a JSON object from numbers to names or from names to numbers."""
     text = read_text(path, "data.class_names").strip()
-    if not text.startswith("["):
+    if not text.startswith(("[", "{")):
         return [line.strip() for line in text.splitlines() if line.strip()]
     try:
-        return list(json.loads(text))
+        names = json.loads(text)
     except (ValueError, RecursionError) as cause:
-        raise InputError(f"{path} is not a JSON list ({cause}). Write one class name to a line.") from cause
+        raise InputError(f"{path} is not valid JSON ({cause}). Write one class name to a line.") from cause
+    return names if isinstance(names, list) else _in_order(names, str(path))
+
+
+def _in_order(names: dict, where: str) -> list:
+    inner = [value for value in names.values() if isinstance(value, list | dict)]
+    if "id2label" in names or len(inner) == len(names) == 1:  # a model's config.json, or {"classes": [...]}
+        found = names["id2label"] if "id2label" in names else inner[0]
+        return _in_order(found, where) if isinstance(found, dict) else found if isinstance(found, list) else []
+    if all(type(value) is int for value in names.values()):
+        names = {value: key for key, value in names.items()}
+    # Keras gives each class a pair: its WordNet id, and its name.
+    by_number = {str(key): value[-1] if value and isinstance(value, list) else value for key, value in names.items()}
+    if by_number.keys() != set(map(str, range(len(names)))):
+        raise InputError(f'{where} does not number its names from 0 without a gap. Write it like {{"0": "cat"}}.')
+    return [by_number[str(index)] for index in range(len(names))]

@@ -1,64 +1,85 @@
-"""Find the images and their labels at once, and read the pixels when the network's input size is known."""
+"""Find the inputs and their labels at once, and read the pixels when the network's input size is known."""
 
 from __future__ import annotations
 
 import hashlib
-import os
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from btdsec.attacks.data import arrays, spreadsheet
+from btdsec.attacks.data import arrays, folders, spreadsheet, table
 from btdsec.attacks.data.classes import Classes
+from btdsec.attacks.data.features import Features, describe, holds_features
+from btdsec.attacks.data.folders import File
 from btdsec.attacks.data.images import SUFFIXES, UNREADABLE, Shape, read_image
 from btdsec.attacks.data.settings import DataSettings
 from btdsec.attacks.notes import Notes, some
 from btdsec.attacks.progress import progress
 from btdsec.tracer.errors import InputError, LimitError
 
-MAX_FILES = 2_000_000
 MAX_VALUES = 2**29  # in all the images of one run, of which the measurement holds several copies
-HIDDEN = (".", "__MACOSX", "@eaDir")
 
 
 @dataclass(frozen=True)
 class Dataset:
-    images: np.ndarray  # uint8, NCHW
-    labels: np.ndarray | None
+    images: np.ndarray  # NCHW: uint8, or for features float64 shares of their ranges
+    labels: np.ndarray | None  # classes
     sources: np.ndarray  # of text
+    groups: np.ndarray | None = None  # the labels as they were written, such as whose face each is
+    partners: np.ndarray | None = None  # the row that each is to be paired with, or -1, if that is settled
 
     @property
     def sha256(self) -> str:
         labels = b"" if self.labels is None else self.labels.tobytes()
         return hashlib.sha256(self.images.tobytes() + labels).hexdigest()
 
+    def sample(self, count: int | None, seed: int) -> Dataset:
+        """At most `count` rows, which are among those of any larger count."""
+        rows = np.sort(np.random.default_rng(seed).permutation(len(self.images))[:count])
+        return replace(self, **{key: value[rows] for key, value in vars(self).items() if value is not None})
+
 
 @dataclass(frozen=True)
 class Listing:
     settings: DataSettings
-    root: Path
+    root: File
     sources: list[str]
-    labels: list[int] | None
+    texts: list[str] | None  # the labels as they were written
     array: np.ndarray | None = None
+    features: Features | None = None
+    labels: list[int] | None = None
+
+    def labelled(self, classes: Classes, notes: Notes) -> Listing:
+        if self.texts is None:
+            return self
+        try:
+            return replace(self, labels=classes.indices(self.texts, "The labels of data.path", notes))
+        except InputError as cause:
+            advice = "To use the binary's own answers, set data.ignore_labels=true; if it is no classifier, network=."
+            raise InputError(f"{cause} {advice}") from cause
 
     def read(self, shape: Shape, seed: int, notes: Notes) -> Dataset:
         wanted = min(self.settings.limit or len(self.sources), len(self.sources))
         if wanted * np.prod(shape) > MAX_VALUES:
             raise LimitError(f"The limit is {MAX_VALUES // np.prod(shape)} images of this size. Lower data.limit.")
         if wanted < len(self.sources):
-            notes.warn(f"{wanted} of the {len(self.sources)} images were drawn at random; data.limit sets how many.")
+            notes.warn(f"{wanted} of the {len(self.sources)} inputs were drawn at random; data.limit sets how many.")
         order = np.random.default_rng(seed).permutation(len(self.sources)).tolist()
+        chosen = sorted(order[:wanted])
         if self.array is None:
             chosen, images = self._read_files(order, wanted, shape, notes)
+        elif self.features:
+            images = self.features.shares(self.array[chosen])
         else:
-            chosen = sorted(order[:wanted])
             images = arrays.array_images(self.array[chosen], shape, self.settings, notes)
         resized = self.array is None or self.array[0].size != images[0].size
         if resized and self.settings.fit is None and self.settings.resize is None:
             notes.assume("data.fit", "crop", "an image of another size is scaled, and its centre is cropped")
         labels = None if self.labels is None else np.array(self.labels, np.int64)[chosen]
-        return Dataset(images, labels, np.array([self.sources[index] for index in chosen]))
+        groups = None if self.texts is None else np.array([self.texts[index] for index in chosen])
+        return Dataset(images, labels, np.array([self.sources[index] for index in chosen]), groups)
 
     def _read_files(self, order: list[int], wanted: int, shape: Shape, notes: Notes) -> tuple[list[int], np.ndarray]:
         images, unreadable = dict[int, np.ndarray](), []
@@ -78,53 +99,77 @@ class Listing:
         return sorted(images), np.stack([images[index] for index in sorted(images)])
 
 
-def list_data(settings: DataSettings, classes: Classes, notes: Notes) -> Listing:
-    path, array = data_path(settings), None
-    if path.is_dir():
-        root, (sources, texts) = path, _list_folder(path, settings, notes)
-    elif path.suffix.lower() in SUFFIXES:
-        root, (sources, texts) = path.parent, _label_files([path.name], [], settings, notes)
+def list_data(
+    settings: DataSettings, classes: Classes | None, notes: Notes, input_shape: tuple[int, ...] = (1, 0)
+) -> Listing:
+    """With no `classes`, labels stay text. `input_shape` is the binary's, by which features are told from pictures."""
+    path = data_path(settings)
+    if path.suffix.lower() in SUFFIXES and path.is_file():
+        listing = Listing(settings, path.parent, *_label_files([path.name], "", [], settings, notes))
+    elif folders.is_folder(path):
+        listing = _list_folder(path, settings, classes.names if classes else [], notes)
     else:
-        array, texts = arrays.images_and_labels(path)
-        root, sources = path.parent, [f"{path.name}[{row}]" for row in range(len(array))]
-        if settings.labels and not settings.ignore_labels:
-            texts = _label_rows(Path(settings.labels).expanduser(), len(array))
-    if texts is None or settings.ignore_labels:
-        return Listing(settings, root, sources, None, array)
-    try:
-        return Listing(settings, root, sources, classes.indices(texts, "The labels of data.path", notes), array)
-    except InputError as cause:
-        raise InputError(f"{cause} To use the binary's own answers, set data.ignore_labels=true.") from cause
+        listing = _list_rows(path, settings, input_shape, notes)
+    if listing.array is None and settings.stated_kind == "features":
+        raise InputError(f"{path} holds pictures, and the data keys are those of features. Give a CSV or an array.")
+    return listing.labelled(classes, notes) if classes else listing
 
 
 def data_path(settings: DataSettings) -> Path:
+    forms = "a folder or a zip of images, a CSV of features, or an .npy or .npz file"
     if settings.path is None:
-        raise InputError("This attack needs images. Set data.path to a folder of them, or to an .npy or .npz file.")
+        raise InputError(f"This attack needs inputs. Set data.path to {forms}.")
     path = Path(settings.path).expanduser()
     if not (path.is_dir() or path.is_file()):
-        raise InputError(f"data.path: {path} does not exist. Give a folder of images, or an .npy or .npz file.")
+        raise InputError(f"data.path: {path} does not exist. Give {forms}.")
     return path
 
 
-def _list_folder(root: Path, settings: DataSettings, notes: Notes) -> tuple[list[str], list[str] | None]:
-    everything = _walk(root)
+def _list_rows(path: Path, settings: DataSettings, input_shape: tuple[int, ...], notes: Notes) -> Listing:
+    size, names, features = math.prod(input_shape), None, None
+    if path.suffix.lower() in table.SUFFIXES:
+        read = table.read_table(path, size, notes)
+        array, names, texts = read.values, read.names, read.labels
+    else:
+        array, texts = arrays.images_and_labels(path, size)
+    if settings.labels and not settings.ignore_labels:
+        texts = _label_rows(Path(settings.labels).expanduser(), len(array))
+    # A table is taken for pictures, one to a row, only where the binary's input has rows and columns too.
+    flat_table = path.suffix.lower() in table.SUFFIXES and len(input_shape) < 4 and not settings.stated_kind
+    if flat_table or holds_features(array, settings, size):
+        features = describe(array, names, input_shape, settings, notes)
+    if not settings.stated_kind and (features or len(input_shape) < 4):
+        reason = f"its rows have shape {list(array.shape[1:])} and values from {array.min():.3g} to {array.max():.3g}"
+        notes.assume("data.kind", "features" if features else "pictures", reason)
+    if features and settings.scale not in (None, 1):
+        raise InputError("data.scale is for pictures, and these are features. Drop it, or set data.kind=pictures.")
+    sources = [f"{path.name}[{row}]" for row in range(len(array))]
+    return Listing(settings, path.parent, sources, None if settings.ignore_labels else texts, array, features)
+
+
+def _list_folder(path: Path, settings: DataSettings, classes: list[str], notes: Notes) -> Listing:
+    root, everything = folders.list_files(path)
     files = [name for name in everything if Path(name).suffix.lower() in SUFFIXES]
     if not files:
-        raise InputError(f"{root} holds no images (PNG, JPEG, BMP, GIF, TIFF, WebP, PPM). Check data.path.")
-    sheets = [name for name in everything if name.lower().endswith(".csv") and "/" not in name]
+        raise InputError(f"{path} holds no images (PNG, JPEG, BMP, GIF, TIFF, WebP, PPM). Check data.path.")
+    # A sheet that the user names decides which images take part, in whichever folders they lie.
+    top = "" if settings.labels else folders.top_of(files, classes, not path.is_dir(), notes)
+    tables = [name for name in everything if name.lower().endswith(".csv")]
+    sheets = [name for name in tables if top.startswith(name[: name.rfind("/") + 1])]
     if strays := sorted(set(everything) - set(files) - set(sheets)):
         notes.warn(f"Left out as not images: {some(strays)}.")
-    return _label_files(files, [root / name for name in sheets], settings, notes)
+    files = [name for name in files if name.startswith(top)]
+    return Listing(settings, root, *_label_files(files, top, [root / name for name in sheets], settings, notes))
 
 
 def _label_files(
-    files: list[str], sheets: list[Path], settings: DataSettings, notes: Notes
+    files: list[str], top: str, sheets: list[File], settings: DataSettings, notes: Notes
 ) -> tuple[list[str], list[str] | None]:
     if settings.ignore_labels:
         return files, None
     labels = _from_sheet(files, sheets, settings, notes)
     if not labels:
-        labels = {name: name.partition("/")[0] for name in files if "/" in name}
+        labels = {name: name.removeprefix(top).partition("/")[0] for name in files if "/" in name.removeprefix(top)}
         loose = [name for name in files if name not in labels]
         if len(loose) >= len(labels):  # a flat folder, with perhaps a folder of thumbnails in it
             if labels:
@@ -135,7 +180,7 @@ def _label_files(
     return sorted(labels), [labels[name] for name in sorted(labels)]
 
 
-def _from_sheet(files: list[str], sheets: list[Path], settings: DataSettings, notes: Notes) -> dict[str, str]:
+def _from_sheet(files: list[str], sheets: list[File], settings: DataSettings, notes: Notes) -> dict[str, str]:
     if settings.labels:
         if labels := spreadsheet.labels_by_file(Path(settings.labels).expanduser(), files):
             return labels
@@ -148,7 +193,7 @@ def _from_sheet(files: list[str], sheets: list[Path], settings: DataSettings, no
     return next(iter(found.values()), {})
 
 
-def _stray_sheet(sheet: Path, files: list[str], notes: Notes) -> dict[str, str]:
+def _stray_sheet(sheet: File, files: list[str], notes: Notes) -> dict[str, str]:
     try:
         return spreadsheet.labels_by_file(sheet, files)
     except InputError as cause:
@@ -160,19 +205,3 @@ def _label_rows(path: Path, count: int) -> list[str]:
     if path.suffix.lower() == ".npy" and path.is_file():
         return arrays.label_texts(arrays.read_arrays(path)["images"], count, path)
     return spreadsheet.labels_in_order(path, count)
-
-
-def _walk(root: Path) -> list[str]:
-    """Relative paths. Data sets are often put together from links, so those are followed, but never in a circle."""
-    files, seen = list[str](), set[str]()
-    for folder, subfolders, names in os.walk(root, followlinks=True):
-        if (real := os.path.realpath(folder)) in seen:
-            subfolders.clear()
-            continue
-        seen.add(real)
-        subfolders[:] = sorted(name for name in subfolders if not name.startswith(HIDDEN))
-        paths = (Path(folder, name) for name in names if not name.startswith(HIDDEN))
-        files += [path.relative_to(root).as_posix() for path in paths if path.is_file()]
-        if len(files) > MAX_FILES:
-            raise LimitError(f"{root} holds over {MAX_FILES:,} files, the limit. Give one of its subfolders.")
-    return sorted(files)

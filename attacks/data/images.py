@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import warnings
-from pathlib import Path
+import zipfile
+import zlib
 
 import numpy as np
 from PIL import Image, ImageOps
 
+from btdsec.attacks.data.folders import File
 from btdsec.attacks.data.settings import DataSettings
 from btdsec.tracer.errors import InputError
 
 # Pillow knows more formats, but hands some of them to other programs.
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm"}
-UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
+UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError, zipfile.BadZipFile, zlib.error)
 Shape = tuple[int, int, int]
 
 
-def read_image(path: Path, shape: Shape, settings: DataSettings) -> np.ndarray:
-    with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS) as opened:
-        image = ImageOps.exif_transpose(opened)
+def read_image(path: File, shape: Shape, settings: DataSettings) -> np.ndarray:
+    with warnings.catch_warnings(action="ignore"), path.open("rb") as stream:
+        image = ImageOps.exif_transpose(Image.open(stream, formats=FORMATS))
     if image.mode.startswith("I"):  # Pillow's own conversion of 16-bit grey clips at 255
         image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
     elif image.mode == "F":

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from btdsec.attacks.data.dataset import Dataset
+from btdsec.attacks.data.first_layers import Expectation
 from btdsec.attacks.data.settings import DataSettings
 from btdsec.attacks.encoding import Encoding
 from btdsec.attacks.notes import Notes
@@ -24,6 +25,7 @@ USUAL = {
     3: [PLAIN, CENTRED, IMAGENET],
 }
 TRIAL_IMAGES = 64
+USUAL_REASON = "the most common choice for such a network"
 
 
 def arrangement(input_shape: tuple[int, ...], settings: DataSettings, notes: Notes) -> Encoding:
@@ -48,7 +50,7 @@ def image_layout(input_shape: tuple[int, ...], settings: DataSettings) -> Encodi
         layout, shape = settings.layout or "nchw", _unflattened(sides)
     else:
         raise InputError(
-            f"This is not an image classifier: its input has shape {list(input_shape)}. Only decompile it."
+            f"An input of shape {list(input_shape)} is no picture. Give data.path an array of such inputs."
         )
     settings.check_channels(shape[0])
     return Encoding(input_shape, shape, layout)
@@ -59,15 +61,27 @@ def normalisation(
     settings: DataSettings,
     classes: int,
     data: Dataset | None,
-    logits: Callable[[Encoding, np.ndarray], np.ndarray],
+    answers: Callable[[Encoding, np.ndarray], np.ndarray],
     notes: Notes,
+    expected: Expectation | None = None,
 ) -> Encoding:
-    """The first of the usual conventions, unless the labels clearly favour another."""
+    """What the first layers show, or else the first of the usual conventions, unless the labels favour another."""
     candidates = _candidates(base, settings, classes)
-    chosen, reason = candidates[0], "the most common choice for such a network"
+    reason = USUAL_REASON
+    if base.dtype in ("uint8", "int8"):
+        expected = Expectation(255, f"the input is {base.dtype}", True)
+    if expected and not (settings.mean is not None or settings.std is not None):
+        plain = (expected.white, (128.0 if base.dtype == "int8" else 0.0,), (1.0,))
+        candidates.sort(key=lambda each: (each.scale, each.mean, each.std) != plain)
+    elif expected and settings.scale is None and not settings.looks_like_bytes:
+        others = [replace(each, scale=255) for each in candidates]
+        candidates = sorted(candidates + others, key=lambda each: expected.contradicts(width_of(each)))
+    chosen = candidates[0]
+    if expected and not expected.contradicts(width_of(chosen)):
+        reason = expected.reason
     if data is not None and data.labels is not None and len(candidates) > 1:
         rows = np.linspace(0, len(data.labels) - 1, min(TRIAL_IMAGES, len(data.labels))).astype(int)
-        rates = [Rate.of(logits(each, data.images[rows]).argmax(1) == data.labels[rows]) for each in candidates]
+        rates = [Rate.of(answers(each, data.images[rows]) == data.labels[rows]) for each in candidates]
         best = max(range(len(rates)), key=lambda index: rates[index].count)
         if rates[best].count > rates[0].high * len(rows):
             chosen = candidates[best]
@@ -75,8 +89,14 @@ def normalisation(
     for key in ("scale", "mean", "std", "bgr") if base.image_shape[0] == 3 else ("scale", "mean", "std"):
         if getattr(settings, key) is None:
             value = getattr(chosen, key)
-            notes.assume(f"data.{key}", list(value) if isinstance(value, tuple) else value, reason)
+            why = USUAL_REASON if key == "bgr" and expected and reason == expected.reason else reason
+            notes.assume(f"data.{key}", list(value) if isinstance(value, tuple) else value, why)
     return chosen
+
+
+def width_of(encoding: Encoding) -> float:
+    """How far white lies from black in the binary's input."""
+    return encoding.scale / float(np.mean(encoding.std))
 
 
 def _candidates(base: Encoding, settings: DataSettings, classes: int) -> list[Encoding]:

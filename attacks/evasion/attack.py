@@ -1,31 +1,32 @@
-"""One evasion attack, from the choice of images to the verdict."""
+"""One evasion attack, from the choice of inputs to the verdict."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 from torch import nn
 
 from btdsec.attacks.budget import Budget
-from btdsec.attacks.data.classes import Classes
-from btdsec.attacks.encoding import Encoding
-from btdsec.attacks.estimators import on_pixels, white_box
+from btdsec.attacks.encoding import as_pixels
+from btdsec.attacks.estimators import classifier
 from btdsec.attacks.evasion import verdict
 from btdsec.attacks.evasion.candidates import from_gradients, from_queries
 from btdsec.attacks.evasion.oracle import black_box
 from btdsec.attacks.evasion.recipe import Recipe
 from btdsec.attacks.measurement import Trial, measure, select
+from btdsec.attacks.models import Model
+from btdsec.attacks.networks.base import Network
 from btdsec.attacks.outcome import Outcome, Setup
+from btdsec.attacks.verdicts import paired_p
 
 
 @dataclass(frozen=True)
 class Proposal:
-    candidates: np.ndarray
+    candidates: np.ndarray  # for the first inputs of a trial, if time ran out
     seconds: float
     queries: int
 
@@ -38,60 +39,69 @@ class Evasion:
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Evasion:
-        return cls(Recipe.parse(values))
+        recipe = Recipe.parse(values)
+        recipe.check_options()
+        return cls(recipe)
 
-    def check(self, classes: Classes) -> None:
+    def check(self, network: Network) -> Network:
         """ART checks its arguments only when it has a model, so it gets a stand-in."""
-        self._target(classes)
-        shape = (3, 32, 32)
+        network, shape = network.aimed_at(self.recipe.target_class), (3, 32, 32)
         if self.recipe.access == "weights":
-            network = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Conv2d(3, classes.count, 1))
-            model = on_pixels(network, Encoding((1, *shape), shape), torch.device("cpu"))
-            estimator = white_box(model, np.zeros((1, *shape), np.uint8))
+            model = nn.Sequential(
+                nn.BatchNorm2d(3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, network.classes)
+            )
+            estimator = classifier(model, shape, network.classes)
         else:
-            estimator = black_box(lambda images: np.zeros((len(images), classes.count)), shape, classes.count)
-        self.recipe.build(estimator, self.recipe.budget(shape))
+            estimator = black_box(lambda images: np.zeros((len(images), network.classes)), shape, network.classes)
+        self.recipe.build(estimator, self.recipe.budget(shape), network)
+        return network
 
     def run(self, setup: Setup) -> Outcome:
-        trial = self.select(setup)
-        budget = self.recipe.budget(setup.victim.encoding.image_shape)
+        trial, budget = select(setup.victim, setup.data, setup.notes), self.budget(setup)
         if self.recipe.eps == "auto":
-            setup.notes.assume("attack.eps", f"{budget.eps:.4g}", "a usual budget for this norm and image size")
+            setup.notes.assume("attack.eps", f"{budget.eps:.4g}", "a usual budget for this norm and input size")
         if self.recipe.universal:
             setup.notes.warn("One change was fitted to the same images that it is measured on; others may resist more.")
-        return self.conclude(setup, trial, budget, self.propose(setup, setup.model, trial, budget))
+        proposal = self.propose(setup, trial, budget)
+        if (done := len(proposal.candidates)) < len(trial.clean):
+            setup.notes.warn(f"Time ran out after {done} of {len(trial.clean)} inputs, and the others do not count.")
+        return self.conclude(setup, trial.only(np.arange(done)), budget, proposal)
 
-    def select(self, setup: Setup) -> Trial:
-        trial = select(setup.victim, setup.data, self._target(setup.classes))
-        if trial.accuracy is None:
-            setup.notes.assume("labels", "the binary's own answers", "none were given, so accuracy is unknown")
-            if len(trial.truth) > 1 and len(set(trial.truth)) == 1:
-                setup.notes.warn("The binary gives every image the same class. Check the preprocessing.")
-        return trial
+    def budget(self, setup: Setup) -> Budget:
+        encoding = setup.victim.encoding
+        self.recipe.check_data(pictures=encoding.features is None)
+        return self.recipe.budget(encoding.image_shape, encoding.features)
 
-    def propose(self, setup: Setup, model: nn.Module, trial: Trial, budget: Budget) -> Proposal:
-        started, queries = time.perf_counter(), setup.victim.queries
-        if self.recipe.access == "weights":
-            candidates = from_gradients(self.recipe, model, trial, budget)
+    def propose(
+        self, setup: Setup, trial: Trial, budget: Budget, stand_in: tuple[Model, Network] | None = None
+    ) -> Proposal:
+        """`stand_in` is attacked in place of the recovered network."""
+        started, victim, queries = time.perf_counter(), setup.victim, setup.victim.queries
+        if not len(trial.clean):
+            candidates = as_pixels(trial.clean)
+        elif self.recipe.access == "weights":
+            model, network = stand_in or (setup.recovered(), victim.network)
+            candidates = from_gradients(self.recipe, model, network, trial, budget, setup.overdue)
         else:
-            candidates = from_queries(self.recipe, setup.victim, setup.classes.count, trial, budget)
-        return Proposal(candidates, time.perf_counter() - started, setup.victim.queries - queries)
+            candidates = from_queries(self.recipe, victim, trial, budget, setup.overdue)
+        return Proposal(candidates, time.perf_counter() - started, victim.queries - queries)
 
     def conclude(self, setup: Setup, trial: Trial, budget: Budget, proposal: Proposal) -> Outcome:
-        measurement = measure(setup.victim, trial, proposal.candidates, budget, setup.seed)
-        target = None if trial.target is None else setup.classes.name(trial.target)
+        victim, network = setup.victim, setup.victim.network
+        measurement = measure(victim, trial, proposal.candidates, budget, setup.seed, setup.model, setup.jpeg)
         details = {
             "access": self.recipe.access,
-            "budget": asdict(budget),
-            "target_class": trial.target,
+            "budget": budget.record(),
+            "target_class": getattr(network, "target", None),
             "norms": verdict.norms(measurement.examples),
+            "p_value": paired_p(measurement.examples.successes, measurement.noise),
             "attack_queries": proposal.queries,
             "attack_seconds": proposal.seconds,
+            **measurement.details,
         }
-        threat_model = verdict.threat_model(self.recipe.access, self.recipe.queries, budget, target)
-        finding = verdict.judge(trial, measurement, budget)
+        doubts = setup.doubts + trial.doubts
+        if self.recipe.access == "weights":
+            doubts += verdict.stalled(measurement.examples)
+        threat_model = verdict.threat_model(self.recipe.access, self.recipe.queries, budget, network)
+        finding = verdict.judge(measurement, budget, network, doubts)
         return Outcome(finding, threat_model, measurement.examples, measurement.rates, details)
-
-    def _target(self, classes: Classes) -> int | None:
-        wanted = self.recipe.target_class
-        return None if wanted is None else classes.index(wanted, "attack.target_class")

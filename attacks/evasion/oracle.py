@@ -5,10 +5,13 @@ from __future__ import annotations
 import hashlib
 
 import numpy as np
+import torch
 from art.estimators.classification import BlackBoxClassifierNeuralNetwork
 
 from btdsec.attacks.budget import Budget
 from btdsec.attacks.encoding import as_pixels
+from btdsec.attacks.networks.ends import Outputs
+from btdsec.attacks.networks.unsquashing import stretched
 from btdsec.attacks.victim import Victim
 
 
@@ -17,51 +20,65 @@ class Finished(BaseException):
 
 
 class Oracle:
-    """Answers the queries for one image, and ends the attack at its first success or its last query."""
+    """Answers the queries for one input, and ends the attack at its first success or its last query.
+
+    The attacker can only hand in 8-bit images, so every query is rounded. `clean` and `aims` are batches of one.
+    """
 
     def __init__(
-        self, victim: Victim, clean: np.ndarray, label: int, *, hit: bool, budget: Budget, queries: int, scores: bool
+        self, victim: Victim, clean: np.ndarray, aims: np.ndarray, budget: Budget, *, queries: int, scores: bool
     ) -> None:
-        self.victim, self.clean, self.label, self.hit, self.budget = victim, clean, label, hit, budget
+        self.victim, self.network, self.clean, self.aims, self.budget = victim, victim.network, clean, aims, budget
         self.left, self.gives_scores = queries, scores
         self.best, self.distance = as_pixels(clean), np.inf
-        self.known: dict[bytes, np.ndarray] = {}  # ART repeats queries; a real attacker would not
+        self.first: Outputs | None = None
+        self.known: dict[bytes, tuple[np.ndarray, bool]] = {}  # ART repeats queries; a real attacker would not
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
-        return np.stack([self._answer(image.astype(np.float32)) for image in images])
+        return np.concatenate([self._answer(image[None]) for image in images])
 
-    def _answer(self, image: np.ndarray) -> np.ndarray:
-        scores = self._ask(image)
-        if self._fooled(scores):
-            self._consider(image)
-        if not self.gives_scores:
-            return (np.arange(len(scores)) == scores.argmax()).astype(np.float32)
-        # A sure softmax barely moves, but its logarithm does.
-        probabilities = scores.min() >= 0 and abs(scores.sum() - 1) < 1e-3
-        return np.log(np.maximum(scores, np.finfo(np.float32).smallest_subnormal)) if probabilities else scores
+    def _answer(self, pixels: np.ndarray) -> np.ndarray:
+        pixels = np.where(np.isfinite(pixels), pixels, as_pixels(self.clean))  # as ART's Square may divide by zero
+        image = self.budget.on_grid(self.clean, pixels)
+        # An attack on scores searches inside the budget, but knows of only one limit for all values.
+        if self.gives_scores and self.budget.norm == "inf" and np.ndim(self.budget.limits):
+            image = self.budget.hold(self.clean, pixels)
+        scores, fooled = self._ask(image)
+        if fooled:
+            self._consider(as_pixels(image))
+        return scores
 
-    def _consider(self, image: np.ndarray) -> None:
-        change = (image - as_pixels(self.clean)).ravel()
+    def _consider(self, pixels: np.ndarray) -> None:
+        change = (pixels - as_pixels(self.clean)).ravel()
         distance = float(np.linalg.norm(change, 2 if self.budget.norm == "2" else np.inf))
         if distance < self.distance:
-            self.best, self.distance = image, distance
-        if distance <= (self.budget.usable_eps or 0) * 1.001:
-            rounded = as_pixels(self.budget.hold(self.clean[None], image[None])[0])
-            if self._fooled(self._ask(rounded)):
-                self.best = rounded
+            self.best, self.distance = pixels, distance
+        # Rounding may have carried a query a little way out of the budget.
+        if distance <= (self.budget.usable_eps or 0) * (1.25 if self.budget.norm == "2" else 1.001):
+            held = self.budget.hold(self.clean, pixels)
+            if self._ask(held)[1]:
+                self.best = as_pixels(held)
                 raise Finished
 
-    def _ask(self, image: np.ndarray) -> np.ndarray:
+    def _ask(self, image: np.ndarray) -> tuple[np.ndarray, bool]:
         key = hashlib.sha256(image.tobytes()).digest()
         if key not in self.known:
             if self.left == 0:
                 raise Finished
             self.left -= 1
-            self.known[key] = self.victim.scores(image[None])[0]
+            outputs = self.victim.outputs(image)
+            reading = self.network.read(outputs)
+            self.known[key] = self._shown(outputs, reading), bool(self.network.succeeded(reading, self.aims)[0])
         return self.known[key]
 
-    def _fooled(self, scores: np.ndarray) -> bool:
-        return bool(scores.argmax() == self.label) == self.hit
+    def _shown(self, outputs: Outputs, reading: np.ndarray) -> np.ndarray:
+        if not self.gives_scores:
+            answer = self.network.answers(reading, self.aims)
+            return (answer[:, None] == np.arange(self.network.classes)).astype(np.float32)
+        self.first = self.first or outputs
+        raw = tuple(map(torch.from_numpy, map(stretched, outputs, self.first)))
+        final = tuple(torch.tensor(output).float() for output in outputs)
+        return self.network.scores(final, raw, torch.from_numpy(self.aims).float()).numpy()
 
 
 def black_box(answer: object, shape: tuple[int, ...], classes: int) -> BlackBoxClassifierNeuralNetwork:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from safetensors.torch import save_file
+import numpy as np
 
 from btdsec.attacks.budget import sizes
 from btdsec.attacks.data.images import as_picture
@@ -14,7 +14,7 @@ from btdsec.attacks.report.plots import comparison_plot
 from btdsec.attacks.report.tables import write_csv
 
 if TYPE_CHECKING:
-    from btdsec.attacks.assessment import Result
+    from btdsec.attacks.outcome import Result
 
 TABLE, PICTURES, PLOT, STUDENT = "examples.csv", "examples", "comparison.png", "student.safetensors"
 
@@ -24,18 +24,22 @@ def write_files(folder: Path, result: Result) -> None:
     examples.save(folder, result.encoding)
     columns = example_columns(examples, result.summary["class_names"])
     write_csv(folder / TABLE, list(columns), zip(*columns.values(), strict=True))
-    (folder / PICTURES).mkdir()
-    for name, image in zip(columns["file"], examples.images, strict=True):
-        as_picture(image).save(folder / name)
+    if "file" in columns:
+        (folder / PICTURES).mkdir()
+        for name, image in zip(columns["file"], examples.images, strict=True):
+            as_picture(image).save(folder / name)
     if "comparison" in result.summary:
         (folder / PLOT).write_bytes(comparison_plot(result.summary["comparison"]["rows"]))
     if student is not None:
+        from safetensors.torch import save_file
+
         save_file({key: value.cpu().contiguous() for key, value in student.state_dict().items()}, folder / STUDENT)
 
 
 def example_columns(examples: Examples, names: dict[str, str]) -> dict[str, list[Any]]:
+    files = [f"{PICTURES}/{row:05}.png" for row in range(len(examples.images))]
     columns: dict[str, list[Any]] = {
-        "file": [f"{PICTURES}/{row:05}.png" for row in range(len(examples.images))],
+        **({"file": files} if examples.images.dtype == np.uint8 else {}),
         "source": examples.sources.tolist(),
         "success": examples.successes.tolist(),
     }
@@ -46,8 +50,11 @@ def example_columns(examples: Examples, names: dict[str, str]) -> dict[str, list
         "judge": examples.judged,
     }
     for heading, indices in classes.items():
-        if indices is not None:
+        if indices is not None and examples.goal in ("hit", "miss"):
             columns |= {heading: indices.tolist(), f"{heading}_name": [names[str(index)] for index in indices]}
+    if examples.reference_sources is not None:
+        columns["reference"] = examples.reference_sources.tolist()
+    columns |= {key: values.round(6).tolist() for key, values in examples.figures.items()}
     if examples.clean_images is not None:
         columns |= {
             key: values.round(6).tolist() for key, values in sizes(examples.clean_images, examples.images).items()

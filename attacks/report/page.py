@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import base64
-import io
 from typing import Any
 
 import jinja2
-import numpy as np
 import yaml
 from markupsafe import Markup
 
-from btdsec.attacks.data.images import as_picture
 from btdsec.attacks.examples import Examples
 from btdsec.attacks.measurement import JPEG_QUALITY
-from btdsec.attacks.report.files import example_columns
+from btdsec.attacks.report.gallery import gallery
 from btdsec.attacks.report.plots import METHODS, comparison_plot, eps_text
 
-SHOWN_TRIPLES, SHOWN_IMAGES = 12, 32
 TITLES = {
     "threat": "Threat model",
     "figures": "What was measured",
@@ -46,7 +42,7 @@ def sections(report: dict[str, Any], examples: Examples) -> list[tuple[str, Mark
         "attack": attack,
         "repeat": report["repeat"],
         "evasion": examples.clean_images is not None,
-        "shown": _gallery(examples, attack["class_names"]),
+        "evidence": evidence(attack, examples),
         "plot": comparison_plot(attack["comparison"]["rows"]) if "comparison" in attack else None,
         "methods": METHODS,
         "jpeg_quality": JPEG_QUALITY,
@@ -55,26 +51,11 @@ def sections(report: dict[str, Any], examples: Examples) -> list[tuple[str, Mark
     return [(title, Markup(html)) for title, html in blocks.items() if html.strip()]
 
 
-def _gallery(examples: Examples, names: dict[str, str]) -> list[dict[str, Any]]:
-    """Evenly spaced rows, not the best ones."""
-    count, columns, shown = len(examples.images), example_columns(examples, names), []
-    most = SHOWN_IMAGES if examples.clean_images is None else SHOWN_TRIPLES
-    for row in np.linspace(0, count - 1, min(count, most)).astype(int):
-        item = {heading: values[row] for heading, values in columns.items()} | {"image": _png(examples.images[row])}
-        if examples.clean_images is not None:
-            change = examples.images[row].astype(int) - examples.clean_images[row]
-            gain = max(1, 127 // max(1, int(np.abs(change).max())))
-            difference = (128 + gain * change).clip(0, 255).astype(np.uint8)
-            item |= {"clean": _png(examples.clean_images[row]), "difference": _png(difference), "gain": gain}
-        shown.append(item)
-    return shown
+def evidence(attack: dict[str, Any], examples: Examples, most: int | None = None) -> Markup:
+    """The examples as HTML, from a run's summary: at most `most` of them, evenly spaced."""
+    context = {"attack": attack, "evasion": examples.clean_images is not None, "shown": gallery(attack, examples, most)}
+    return Markup(templates().get_template("examples.html.j2").render(context))
 
 
 def _percent(share: float | None, digits: int = 0) -> str:
     return "" if share is None else f"{share:.{digits}%}"
-
-
-def _png(image: np.ndarray) -> bytes:
-    stream = io.BytesIO()
-    as_picture(image).save(stream, "PNG")
-    return stream.getvalue()

@@ -7,9 +7,6 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
-
 from btdsec.attacks.encoding import LEVELS
 
 METHODS = {
@@ -36,6 +33,9 @@ def eps_text(eps: float) -> str:
 
 
 def success_plot(series: dict[str, list[Point]], across: str, places: Sequence[str] = ()) -> bytes:
+    from matplotlib.figure import Figure  # slow to import, and most runs plot nothing
+    from matplotlib.ticker import PercentFormatter
+
     places = list(dict.fromkeys([*places, *(place for points in series.values() for place, _ in points)]))
     figure = Figure(figsize=(8, 3.8), layout="constrained")
     axes = figure.subplots()

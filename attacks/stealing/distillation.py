@@ -14,23 +14,29 @@ from art.attacks.extraction import KnockoffNets
 from art.estimators.classification import PyTorchClassifier
 from torch import nn
 
-from btdsec.attacks.data.classes import Classes
+from btdsec.attacks import verdicts
 from btdsec.attacks.encoding import as_bytes
 from btdsec.attacks.estimators import classifier, white_box
 from btdsec.attacks.evasion.oracle import black_box
-from btdsec.attacks.evasion.verdict import FEWEST_SAMPLES
 from btdsec.attacks.examples import Examples
-from btdsec.attacks.outcome import Outcome, Setup, Verdict
+from btdsec.attacks.models import BATCH, Logits, device_of, predict
+from btdsec.attacks.networks.base import Network
+from btdsec.attacks.networks.classifier import LEAST_ACCURACY
+from btdsec.attacks.outcome import Outcome, Setup, as_classifier
 from btdsec.attacks.progress import progress
 from btdsec.attacks.rates import Rate
 from btdsec.attacks.stealing.canvas import dead_leaves
 from btdsec.attacks.stealing.deepinversion import DeepInversion
 from btdsec.attacks.stealing.student import RATE, Lessons, new_student
-from btdsec.attacks.victim import BATCH, device_of, predict
 from btdsec.conf.schema import build, within
 
 COMPETITION = 10.0  # the weight of the student's agreement in the loss of synthesis
 BATCH_PIXELS = 2**20
+OPENINGS = {
+    "vulnerable": "Vulnerable: the classifier can be copied with no data.",
+    "weak": "The student learnt a little, but is no copy.",
+    "resisted": "This attack failed: always giving one answer would do as well.",
+}
 THREAT_MODEL = (
     "The attacker has a copy of the binary and no data. They synthesise images from the recovered network, and "
     "train a network of their own on those alone. Real images serve only to test the copy afterwards."
@@ -57,19 +63,20 @@ class Distillation:
         for key in ("rounds", "images", "synthesis_steps", "training_steps", "width"):
             within(getattr(self, key), f"attack.{key}", 1)
 
-    def check(self, classes: Classes) -> None:
-        """It works for any classes."""
+    def check(self, network: Network) -> Network:
+        return as_classifier(network, self.name)
 
     def run(self, setup: Setup) -> Outcome:
         """The examples are the real images with the student's answers as labels, so a hit is an agreement."""
         real, started = setup.data.images, time.perf_counter()
-        estimator = white_box(setup.model, dead_leaves(BATCH, real.shape[1:]).numpy())
+        network = as_classifier(setup.victim.network, self.name)
+        estimator = white_box(Logits(setup.recovered(), network), dead_leaves(BATCH, real.shape[1:]).numpy())
         student, prior = self._on_synthesised(setup, estimator)
         details = {"prior": prior, "synthesised": self._pool_size, "attack_seconds": time.perf_counter() - started}
-        labels, answers = predict(student, real).argmax(1), setup.victim.answers(real, "real images")
+        labels, answers = predict(student, real).argmax(1), setup.victim.readings(real, "real images")
         outcomes = {
             "binary": labels == answers,
-            "model": labels == predict(setup.model, real).argmax(1),
+            "model": labels == setup.recovered().readings(network, real),
             "majority": answers == np.bincount(answers).argmax(),
         }
         if self.baselines:
@@ -81,17 +88,16 @@ class Distillation:
                 "student_accuracy": labels == setup.data.labels,
             }
         rates = {name: Rate.of(outcome) for name, outcome in outcomes.items()}
-        examples = Examples("hit", real, labels, answers, setup.data.sources)
-        return Outcome(_verdict(rates), THREAT_MODEL, examples, rates, details, student)
+        examples = Examples("hit", real, labels, answers, setup.data.sources, outcomes["binary"])
+        return Outcome(_verdict(outcomes, rates, setup.doubts), THREAT_MODEL, examples, rates, details, student)
 
     @property
     def _pool_size(self) -> int:
         return self.rounds * self.images
 
     def _student(self, setup: Setup) -> nn.Module:
-        return new_student(setup.victim.encoding.image_shape, setup.classes.count, self.width).to(
-            device_of(setup.model)
-        )
+        student = new_student(setup.victim.encoding.image_shape, setup.victim.network.classes, self.width)
+        return student.to(device_of(setup.recovered()))
 
     def _lessons(self, setup: Setup, teacher: nn.Module) -> Lessons:
         return Lessons(self._student(setup), teacher, self.rounds * self.training_steps, _batch_size(setup, 64))
@@ -116,7 +122,7 @@ class Distillation:
 
         with progress("Distilling", self.rounds, "round") as bar:
             for _ in range(self.rounds):
-                labels = np.random.randint(setup.classes.count, size=self.images)
+                labels = np.random.randint(setup.victim.network.classes, size=self.images)
                 for batch in np.array_split(labels, math.ceil(self.images / _batch_size(setup, 256))):
                     pool.append(torch.from_numpy(attack.infer(None, batch, extra_loss=novelty)))
                 lessons.teach(torch.cat(pool).to(estimator.device), self.training_steps)
@@ -134,14 +140,15 @@ class Distillation:
 
     def _by_queries(self, setup: Setup) -> nn.Module:
         """Knockoff Nets, with as many queries as there were synthesised images, and as many training steps."""
-        shape, classes, student = setup.victim.encoding.image_shape, setup.classes.count, self._student(setup)
+        shape, classes, student = setup.victim.encoding.image_shape, setup.victim.network.classes, self._student(setup)
         batch_size = min(_batch_size(setup, 64), self._pool_size)
         thief = classifier(student, shape, classes, nn.CrossEntropyLoss(), torch.optim.Adam(student.parameters(), RATE))
         with progress("A student taught by queries", self._pool_size, "query") as bar:
 
             def answer(images: np.ndarray) -> np.ndarray:
                 bar.update(len(images))
-                return setup.victim.scores(as_bytes(images))
+                answers = setup.victim.network.read(setup.victim.outputs(as_bytes(images)))
+                return (answers[:, None] == np.arange(classes)).astype(np.float32)
 
             # The adaptive strategy needs a labelled pool, which this attacker lacks.
             KnockoffNets(
@@ -160,18 +167,15 @@ def _batch_size(setup: Setup, most: int) -> int:
     return int(np.clip(BATCH_PIXELS // math.prod(setup.victim.encoding.image_shape[1:]), BATCH, most))
 
 
-def _verdict(rates: dict[str, Rate]) -> Verdict:
+def _verdict(outcomes: dict[str, np.ndarray], rates: dict[str, Rate], doubts: list[str]) -> verdicts.Verdict:
     agreement, accuracy = rates["binary"], rates.get("clean_accuracy")
     figures = f"On real data, a student taught on synthesised images alone agrees with the binary on {agreement}."
     if "noise_student" in rates:
         noise, queries = rates["noise_student"].share, rates["query_student"].share
         figures += f" One taught on noise agrees on {noise:.1%}, and one from query-only extraction on {queries:.1%}."
-    if agreement.total < FEWEST_SAMPLES:
-        return Verdict("inconclusive", f"Inconclusive: too few images (a verdict needs {FEWEST_SAMPLES}). {figures}")
-    if accuracy and 2 * accuracy.count < accuracy.total:
-        return Verdict("inconclusive", f"Inconclusive: the clean accuracy is only {accuracy}. {figures}")
-    if 10 * rates["majority"].count > 9 * agreement.total:
-        return Verdict("inconclusive", f"Inconclusive: the binary gives nearly all images one class. {figures}")
-    if agreement.low > rates["majority"].high:
-        return Verdict("vulnerable", f"Vulnerable: the classifier can be copied with no data. {figures}")
-    return Verdict("resisted", f"This attack failed: always giving one answer would do as well. {figures}")
+    doubts, constant = doubts + verdicts.too_few(agreement.total), outcomes["majority"]
+    if accuracy and accuracy.count < LEAST_ACCURACY * accuracy.total:
+        doubts.append(f"the clean accuracy is only {accuracy}")
+    if verdicts.of_distillation(np.ones_like(constant), constant) != "vulnerable" or constant.mean() > 0.9:
+        doubts.append("the binary gives nearly all images one class, so even a perfect copy would show little")
+    return verdicts.worded(verdicts.of_distillation(outcomes["binary"], constant), doubts, OPENINGS, figures)

@@ -10,20 +10,26 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from btdsec.attacks import verdicts
 from btdsec.attacks.data.classes import Classes
 from btdsec.attacks.encoding import as_bytes
 from btdsec.attacks.estimators import white_box
 from btdsec.attacks.examples import Examples
-from btdsec.attacks.outcome import Outcome, Setup, Verdict
+from btdsec.attacks.models import BATCH, Logits, predict
+from btdsec.attacks.networks.base import Network
+from btdsec.attacks.outcome import Outcome, Setup, as_classifier
 from btdsec.attacks.progress import progress
 from btdsec.attacks.rates import Rate
 from btdsec.attacks.stealing.canvas import dead_leaves
 from btdsec.attacks.stealing.deepinversion import DeepInversion
-from btdsec.attacks.victim import BATCH, predict
 from btdsec.conf.schema import build, within
 
 log = logging.getLogger(__name__)
-FEWEST_IMAGES = 8
+OPENINGS = {
+    "vulnerable": "Vulnerable: the binary gives away what its classes look like.",
+    "weak": "Not clearly better than chance.",
+    "resisted": "This attack failed: the judge did not beat chance.",
+}
 THREAT_MODEL = (
     "The attacker has a copy of the binary and nothing else: no training data, and no queries to the deployed "
     "system. They want to learn what the network was taught to recognise. The images are the network's "
@@ -52,24 +58,27 @@ class Inversion:
         for key, least in {"batch_size": 1, "coarse_steps": 0, "fine_steps": 1, "prior_weight": 0}.items():
             within(getattr(self, key), f"attack.{key}", least)
 
-    def check(self, classes: Classes) -> None:
-        self._labels(classes, 0)
+    def check(self, network: Network) -> Network:
+        self._labels(as_classifier(network, self.name).names, 0)
+        return network
 
     def run(self, setup: Setup) -> Outcome:
-        labels, started = self._labels(setup.classes, setup.seed), time.perf_counter()
-        images, prior = self._synthesise(setup, labels)
+        network = as_classifier(setup.victim.network, self.name)
+        labels, started = self._labels(network.names, setup.seed), time.perf_counter()
+        images, prior = self._synthesise(Logits(setup.recovered(), network), setup, labels)
         details = {"prior": prior, "judge": setup.reference_name, "attack_seconds": time.perf_counter() - started}
         judged = None if setup.reference is None else predict(setup.reference, images).argmax(1)
-        answers = setup.victim.answers(images, "synthesised images")
-        examples = Examples("hit", images, labels, answers, np.full(len(labels), "synthesised"), judged=judged)
+        answers = setup.victim.readings(images, "synthesised images")
+        sources = np.full(len(labels), "synthesised")
+        examples = Examples("hit", images, labels, answers, sources, answers == labels, judged=judged)
         rates = {
-            "binary": Rate.of(answers == labels),
-            "model": Rate.of(predict(setup.model, images).argmax(1) == labels),
+            "binary": Rate.of(examples.successes),
+            "model": Rate.of(setup.recovered().readings(network, images) == labels),
         }
         if judged is not None:
             rates["judge"] = Rate.of(judged == labels)
             details["success_on_judge"] = rates["judge"].share
-        return Outcome(_verdict(rates, setup), THREAT_MODEL, examples, rates, details)
+        return Outcome(_verdict(rates, labels, setup), THREAT_MODEL, examples, rates, details)
 
     def _labels(self, classes: Classes, seed: int) -> np.ndarray:
         """Classes repeat only when more images are wanted than there are classes."""
@@ -77,10 +86,10 @@ class Inversion:
             return np.array([classes.index(each, "attack.classes") for each in self.classes], np.int64)
         return np.sort(np.resize(np.random.default_rng(seed).permutation(classes.count), self.classes))
 
-    def _synthesise(self, setup: Setup, labels: np.ndarray) -> tuple[np.ndarray, str]:
+    def _synthesise(self, model: Logits, setup: Setup, labels: np.ndarray) -> tuple[np.ndarray, str]:
         batches = np.array_split(labels, -(-len(labels) // self.batch_size))
         attack = DeepInversion(
-            white_box(setup.model, dead_leaves(BATCH, setup.victim.encoding.image_shape).numpy()),
+            white_box(model, dead_leaves(BATCH, setup.victim.encoding.image_shape).numpy()),
             coarse_steps=self.coarse_steps,
             fine_steps=self.fine_steps,
             prior_weight=self.prior_weight,
@@ -92,15 +101,15 @@ class Inversion:
         return np.concatenate(images), attack.prior.name
 
 
-def _verdict(rates: dict[str, Rate], setup: Setup) -> Verdict:
-    binary, judge = rates["binary"], rates.get("judge")
+def _verdict(rates: dict[str, Rate], labels: np.ndarray, setup: Setup) -> verdicts.Verdict:
+    binary, judge, doubts = rates["binary"], rates.get("judge"), list(setup.doubts)
     figures = f"The binary put {binary.count} of {binary.total} synthesised images in their target class"
     if judge is None:
-        reason = "noise can do that too, and no independent judge was set, so look at the images"
-        return Verdict("inconclusive", f"Inconclusive: {reason}. {figures}.")
+        doubts.append("noise can do that too, and no independent judge was set, so look at the images")
+        return verdicts.worded("inconclusive", doubts, OPENINGS, f"{figures}.")
+    chance = np.bincount(labels).max() / len(labels)
+    doubts += verdicts.too_few(judge.total, verdicts.FEWEST_JUDGED)
+    if not doubts and verdicts.of_inversion(judge.total, judge.total, chance) != "vulnerable":
+        doubts.append("so many images are of one class that a judge with one answer would pass (vary attack.classes)")
     figures += f", and an independent judge ({setup.reference_name}) {judge}."
-    if judge.total < FEWEST_IMAGES:
-        return Verdict("inconclusive", f"Inconclusive: too few images (a verdict needs {FEWEST_IMAGES}). {figures}")
-    if judge.count > 1 and judge.low > 2 / setup.classes.count:
-        return Verdict("vulnerable", f"Vulnerable: the binary gives away what its classes look like. {figures}")
-    return Verdict("resisted", f"This attack failed: the judge did not clearly beat chance. {figures}")
+    return verdicts.worded(verdicts.of_inversion(judge.count, judge.total, chance), doubts, OPENINGS, figures)

@@ -6,7 +6,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from btdsec.attacks.encoding import Encoder, Encoding
+from btdsec.attacks.encoding import Encoding
+from btdsec.attacks.models import Encoder
 from btdsec.attacks.stealing.canvas import jitter
 
 TEMPERATURE = 3.0

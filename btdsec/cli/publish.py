@@ -39,7 +39,7 @@ def export(settings: Settings, folder: Path) -> str:
     if folder.resolve() == source.resolve():
         raise InputError("output_dir is the run being exported, whose weights would be lost. Choose another.")
     with damaged(source), staged(folder, settings.overwrite) as stage:
-        report = _without_paths(read_report(source))
+        report = without_paths(read_report(source))
         if "attack" not in report:
             write_report(stage, report)
         else:
@@ -64,12 +64,12 @@ def _copy_examples(source: Path, stage: Path) -> None:
             shutil.copyfile(path, stage / path.relative_to(source))
 
 
-def _without_paths(value: Any, key: str = "") -> Any:
+def without_paths(value: Any, key: str = "") -> Any:
     """Each path becomes its last part."""
     if isinstance(value, dict):
-        return {name: _without_paths(item, name) for name, item in value.items()}
+        return {name: without_paths(item, name) for name, item in value.items()}
     if isinstance(value, list):
-        return [_without_paths(item) for item in value]
+        return [without_paths(item) for item in value]
     if not isinstance(value, str):
         return value
     return Path(value).name if key in PATH_KEYS or os.path.isabs(value) else ABSOLUTE.sub("", value)

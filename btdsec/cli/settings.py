@@ -17,6 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from btdsec.attacks.data.settings import DataSettings
+from btdsec.attacks.networks.settings import NetworkSettings
 from btdsec.cli.arguments import TASKS
 from btdsec.conf.schema import build, one_of, within
 from btdsec.tracer.errors import InputError
@@ -75,6 +76,9 @@ class Settings:
     surrogate: str | None
     recompile: RecompileSettings
     attack: dict = field(default_factory=dict)
+    network: NetworkSettings = field(default_factory=NetworkSettings)
+    goal: str | None = None
+    recover: bool = True
     fail_on: str | None = None
     assess: dict = field(default_factory=dict)
     overrides: list = field(default_factory=list)  # what the settings were composed from, for the report
@@ -82,6 +86,8 @@ class Settings:
     def __post_init__(self) -> None:
         one_of(self.task, TASKS, "task")
         within(self.seed, "seed", 0, 2**32 - 1)
+        one_of(self.device, ("auto", "cpu", "cuda"), "device")
+        self.network.stated_kind(self.goal)
         form = f"btdsec {self.task} " + " ".join("DIR" if key == "run" else "FILE" for key in TASKS[self.task])
         if "run" in TASKS[self.task] and self.run is None:
             raise InputError(f"{self.task} needs the folder of an earlier run. Write: {form}")

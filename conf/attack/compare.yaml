@@ -7,5 +7,7 @@ defaults:
 name: compare
 kind: comparison
 eps: [1/255, 2/255, 4/255]
+hard: true  # leave out the inputs that noise fools
+inputs: null  # and take at most this many of the others
 query:
   queries: 100

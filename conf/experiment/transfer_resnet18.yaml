@@ -5,4 +5,4 @@ defaults:
   - override /demo: resnet18
 
 data:
-  limit: 16
+  limit: 64

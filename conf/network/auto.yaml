@@ -1,0 +1,2 @@
+# The kind is proposed from the recovered graph, and the report says why.
+kind: null
