@@ -62,7 +62,7 @@ surrogate: null
 # For assess.
 fail_on: null
 assess:
-  seconds: 120
+  seconds: 240
   budgets: null
 
 recompile:

@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with show_log():
-            _dispatch(parse(words))
+            return _dispatch(parse(words))
     except KeyboardInterrupt:
         complain("Interrupted. No unfinished run was written.")
         return INTERRUPTED
@@ -31,19 +31,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     finally:
         signal.signal(signal.SIGTERM, earlier)
-    return 0
 
 
-def _dispatch(command: Command) -> None:
+def _dispatch(command: Command) -> int:
     require_linux()
     from btdsec.cli import settings, sweep, tasks
 
     if command.show_config:
         print(settings.as_yaml(command.overrides), end="")
-    elif command.multirun:
-        sweep.run(command.overrides)
-    else:
-        tasks.run(settings.compose(command.overrides))
+        return 0
+    return sweep.run(command.overrides) if command.multirun else tasks.run(settings.compose(command.overrides))
 
 
 def _explain(error: Exception) -> str:

@@ -13,6 +13,7 @@ from btdsec.tracer.errors import InputError
 
 # The keys that the words after each task stand for.
 TASKS = {
+    "assess": ("target.path",),
     "inspect": ("target.path",),
     "decompile": ("target.path",),
     "attack": ("target.path",),
@@ -25,7 +26,8 @@ PATHS = ("output_dir", "run", "target.path", "target.graph", "target.weights", "
 OVERRIDE = re.compile(r"(?P<prefix>\+{0,2})(?P<key>[A-Za-z_][\w.@/-]*)=(?P<value>.*)", re.DOTALL | re.ASCII)
 
 USAGE = """\
-btdsec inspect   FILE                                   what is this? Writes nothing
+btdsec assess    FILE data.path=IMAGES                  decompile, attack, and report findings
+       btdsec inspect   FILE                                   what is this? Writes nothing
        btdsec decompile FILE output_dir=DIR                    recover the network, and verify it
        btdsec attack    FILE attack=pgd data.path=IMAGES       attack it, and measure on the binary
        btdsec replay    DIR FILE                               a run's examples, on another binary
@@ -38,12 +40,16 @@ keys, written key=value (--cfg shows them all):
   attack        fgsm, pgd, autoattack, cw, deepfool, patch, square, hopskipjump,
                 deepinversion, distill, compare
   attack.eps    the budget, in pixel units from 0 to 1, such as 8/255
+  network       classifier, embedding, detector, segmenter, regressor; network.threshold, .output, .decoder
+  goal          dodge, impersonate; hide, fabricate; mislabel, erase; shift, raise, lower
+  fail_on       low, medium, high, critical: assess exits with 3 at a finding so severe
+  assess.*      seconds, budgets
   experiment    deepinversion_resnet18, pgd_resnet18, transfer_resnet18, distill_digits
   data.*        path, labels, class_names, limit, mean, std, scale, layout, bgr, fit, resize
   target.*      entry, input_shape, graph, weights, args, setup, call: only where the file does not tell
   output_dir, overwrite, seed, device
 
-attack and recompile also take the folder of an earlier decompile as FILE.
+assess, attack and recompile also take the folder of an earlier decompile as FILE.
 Use btdsec only on binaries that you own or may assess."""
 
 

@@ -16,6 +16,8 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig
 
+from btdsec.assessment.options import Options
+from btdsec.assessment.severity import fails
 from btdsec.cli import launchers, tasks
 from btdsec.cli.arguments import quoted
 from btdsec.cli.console import say, show_log
@@ -28,7 +30,8 @@ STARTED = "multirun.yaml"  # Hydra writes it before the first job
 SHARED = "decompiled"
 
 
-def run(overrides: Sequence[str]) -> None:
+def run(overrides: Sequence[str]) -> int:
+    """Returns the exit status."""
     jobs = _expand(overrides)
     settings = [compose(job) for job in jobs]
     folder = settings[0].folder()
@@ -48,6 +51,8 @@ def run(overrides: Sequence[str]) -> None:
                 launch()
         finally:
             _sum_up(folder, jobs)
+    gated = [(read_report(folder / str(number)), job.fail_on) for number, job in enumerate(settings) if job.fail_on]
+    return tasks.FINDINGS if any(fails(report, least) for report, least in gated) else 0
 
 
 def _job(config: DictConfig) -> None:
@@ -86,6 +91,8 @@ def _check(jobs: list[Settings], folder: Path) -> None:
             from btdsec.cli.assess import planned
 
             planned(job)
+        elif job.task == "assess":
+            Options.of(job)
     check_free(folder, jobs[0].overwrite)
     if (folder / STARTED).exists() and not jobs[0].overwrite:
         raise InputError(f"{folder} already holds a sweep. Choose another output_dir, or set overwrite=true.")

@@ -18,7 +18,7 @@ import btdsec
 from btdsec.report.diagram import lay_out
 from btdsec.run_folder import REPORT, SCHEMA_VERSION
 
-__all__ = ["SCHEMA_VERSION", "Section", "stamped", "write_report"]
+__all__ = ["SCHEMA_VERSION", "Section", "stamped", "write_json", "write_report"]
 
 _LIBRARIES = ("capstone", "numpy", "onnx", "onnxruntime", "sympy", "unicorn")
 
@@ -59,7 +59,11 @@ def write_report(
         diagram=lay_out(report["model"]) if "model" in report else None,
     )
     (folder / "report.html").write_text(page, encoding="utf-8", errors="replace")
-    (folder / REPORT).write_text(json.dumps(report, indent=1, allow_nan=False) + "\n")
+    write_json(folder, report)
+
+
+def write_json(folder: Path, report: dict[str, Any]) -> None:
+    (folder / REPORT).write_text(json.dumps(_strict(report), indent=1, allow_nan=False) + "\n")
 
 
 def _strict(value: Any) -> Any:
