@@ -50,7 +50,8 @@ class Engagement:
         needs_classes: bool = False,
     ) -> None:
         one_of(device, ("auto", "cpu", "cuda"), "device")
-        self.binary, self.graph = (target, None) if isinstance(target, Binary) else (target.binary, target.graph)
+        self.binary: Binary = target if isinstance(target, Binary) else target.binary
+        self.graph = None if isinstance(target, Binary) else target.graph
         self.settings, self.seed, self.device, self.notes = data, seed, device, Notes()
         self.references = {"judge": judge, "surrogate": surrogate}
         wishes = Wishes(network or NetworkSettings(), goal, needs_classes, judge is not None)

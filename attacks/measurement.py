@@ -53,9 +53,10 @@ def select(victim: Victim, data: Dataset, notes: Notes) -> Trial:
     readings = victim.readings(data.images, "clean inputs", remember=True)
     choice = victim.network.choose(readings, data, notes)
     rows, paired = choice.rows, choice.references
-    references = (None, None) if paired is None else (data.images[paired], data.sources[paired])
-    columns = (data.images[rows], readings[rows], choice.aims, data.sources[rows], *references)
-    return Trial(rows, *columns, choice.accuracy, choice.doubts)
+    trial = Trial(rows, data.images[rows], readings[rows], choice.aims, data.sources[rows])
+    if paired is not None:
+        trial = replace(trial, references=data.images[paired], reference_sources=data.sources[paired])
+    return replace(trial, accuracy=choice.accuracy, doubts=choice.doubts)
 
 
 def successes(victim: Victim, trial: Trial, candidates: np.ndarray, budget: Budget, what: str) -> np.ndarray:

@@ -95,7 +95,7 @@ def on_pixels(module: nn.Module, encoding: Encoding, device: torch.device) -> nn
     model = nn.Sequential(Encoder(encoding), module).eval().requires_grad_(False).to(device)
     for layer in model.modules():
         if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):  # the format exists only for four axes
-            layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            layer.to(memory_format=torch.channels_last)
     return model
 
 

@@ -38,7 +38,7 @@ class Victim:
         return outputs
 
     def readings(self, images: np.ndarray, what: str, remember: bool = False) -> np.ndarray:
-        keys = [hashlib.sha256(np.ascontiguousarray(image)).digest() for image in images]
+        keys = [hashlib.sha256(image.tobytes()).digest() for image in images]
         found = self.known if remember else dict(self.known)
         new = [row for row, key in enumerate(keys) if key not in found]
         with progress(f"Binary, {what}", len(new)) as bar:

@@ -112,7 +112,7 @@ def test_an_unknown_instruction_is_named(tmp_path):
 
 
 def test_a_host_that_cannot_confine_emulates_or_stops(tmp_path, monkeypatch, caplog):
-    def refuse(_space):
+    def refuse(_space, **_):
         raise UnconfinableError("No seccomp")
 
     plain, avx = (load(Target(compile_c(MODEL, tmp_path / isa, LIBRARY[isa]))) for isa in ("x86-64", "avx2"))

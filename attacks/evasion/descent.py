@@ -45,9 +45,9 @@ def descend(
         going = best_leads[active] < margin
         if not going.any():
             return best
-        (gradient,) = torch.autograd.grad(sign * LogOdds()(scores, wanted[active]), x)
-        active = active[going]
-        x = _step(attack, start[active], x.detach()[going], gradient[going].nan_to_num())
+        (gradient,) = torch.autograd.grad(sign * LogOdds()(scores, wanted[active.tolist()]), x)
+        active, kept = active[going], going.tolist()
+        x = _step(attack, start[active.tolist()], x.detach()[kept], gradient[kept].nan_to_num())
     unsolved = best_leads[active] == -np.inf
     best[active[unsolved]] = x.detach().cpu().numpy()[unsolved]
     return best

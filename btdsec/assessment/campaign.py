@@ -52,7 +52,7 @@ class Campaign:
         keys = self.costs.keys_within(series, limit or UNLIMITED_INPUTS, seconds) if eps in series.untried else None
         if keys is None:
             return
-        what = ", ".join(filter(None, [series.name, series.goal, eps and eps_text(eps)]))
+        what = ", ".join(filter(None, [series.name, series.goal, eps_text(eps) if eps else None]))
         keys, started = ({} if eps is None else {"eps": eps}) | keys, time.monotonic()
         self.clock.doing(what)
         try:

@@ -56,7 +56,7 @@ def _filled(sources: np.ndarray, follows: np.ndarray) -> np.ndarray:
     for axis in range(sources.ndim):
         common = np.where(follows, sources, 0).max(axis, keepdims=True)
         if ((sources == common) | ~follows).all():
-            sources, follows = common, follows.any(axis, keepdims=True)
+            sources, follows = common, np.asarray(follows.any(axis, keepdims=True))
     return sources
 
 

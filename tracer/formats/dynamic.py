@@ -60,7 +60,7 @@ def decoded(isa: Isa, width: int, rows: list[tuple[int, int, int | None]]) -> li
 def plain_rows(data: np.ndarray, width: int, *, addends: bool) -> list[tuple[int, int, int | None]]:
     layout: np.dtype = np.dtype(f"<u{width},<u{width}" + f",<i{width}" * addends)
     rows = data[: limits.TABLE_LENGTH.check(len(data) // layout.itemsize) * layout.itemsize].view(layout).tolist()
-    return rows if addends else [(*row, None) for row in rows]
+    return rows if addends else [(offset, info, None) for offset, info in rows]
 
 
 def _bitmapped(data: np.ndarray, width: int) -> Iterator[int]:

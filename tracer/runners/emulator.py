@@ -23,6 +23,8 @@ from btdsec.tracer.runners.machine import Step, aborted, bad_access, bad_instruc
 from btdsec.tracer.runners.space import READ, WRITE, Space, Span
 
 STACK_SIZE = 256 * limits.MIB
+# Unicorn's default is a gigabyte for each emulator, and it ends the process if a cap on memory denies it that.
+TRANSLATIONS_SIZE = 64 * limits.MIB
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,7 @@ class Emulator:
         self.library = Library(space, workspace.heap)
         self.cpu: Any = uc.Uc(self.convention.arch, self.convention.mode)
         self.cpu.ctl_set_cpu_model(self.convention.model)
+        self.cpu.ctl_set_tcg_buffer_size(TRANSLATIONS_SIZE)
         self.worker = ThreadPoolExecutor(1)
         self.fault, self.aborted = 0, False
         for region in space.regions:

@@ -6,7 +6,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ NOISE = 1e-12  # what is left of a difference that is zero but for rounding
 MAX_POINTS = 20_000
 
 
-def around_breakpoints(switches: Callable[[np.ndarray], Sequence[Any]], grid: np.ndarray) -> np.ndarray | None:
+def around_breakpoints(switches: Callable[[np.ndarray], Iterable[Any]], grid: np.ndarray) -> np.ndarray | None:
     """The grid, and points that close in on every zero of every switch from both sides.
 
     `switches` gives the values of each switch at some points. None is returned if there are too many zeros.
