@@ -5,6 +5,7 @@ import os
 # The models are tiny, and threads that spin for a busy core make them many times slower.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+import art  # noqa: F401  (its first import writes a file at home, and two workers would race for that)
 import onnx
 import pytest
 import torch

@@ -67,14 +67,15 @@ def output_of(path, x=X, **keys):
         return np.concatenate(runner.run([x]))
 
 
-def bare_program(path, size=4):
+def bare_program(path, size=4, *, system_loader=False):
     """`model(x, y)` of a library, without the trial runs that loading would make."""
     elf = load_elf(path, map_file(path))
     space = AddressSpace(elf.image)
     addresses = (space.allocate(4 * size), space.allocate(4 * size))
     x, y = (View(Buffer(size, np.dtype("f4"))) for _ in range(2))
     call = Call(Frame(elf.functions["model"], addresses, addresses, movable=True), (x,), (y,))
-    return Program(path, "plain function", elf.image, (call,), (x,), (y,))
+    linkage = elf.linkage if system_loader else None
+    return Program(path, "plain function", elf.image, (call,), (x,), (y,), linkage=linkage)
 
 
 def _text(data):

@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from loader_samples import LIBRARY, bare_program, compile_c
 from btdsec.tracer.errors import RunError
 from btdsec.tracer.formats import load
 from btdsec.tracer.process.files import Files
-from btdsec.tracer.runners import choice, start
+from btdsec.tracer.runners import SYSTEM, choice, start
 from btdsec.tracer.runners.replay import Replay
 from btdsec.tracer.target import Target
 
@@ -53,7 +54,9 @@ int main(int count, char **words) {
 
 
 def program_for(path):
-    return load(Target(path, args=("@input", "@output"))) if path.name == "program" else bare_program(path)
+    if path.name == "program":
+        return load(Target(path, args=("@input", "@output")))
+    return bare_program(path, system_loader=path.name == "system.so")
 
 
 class Attempt:
@@ -67,8 +70,9 @@ class Attempt:
         if self.machine == Replay.name:
             self.path = compile_c(self.source + PROGRAM, self.folder / "program", "gcc")
             return
-        isa = "x86-64" if self.machine == choice.NATIVE else "aarch64"
-        self.path = compile_c(self.source, self.folder / "m.so", LIBRARY[isa])
+        isa = "x86-64" if self.machine in (choice.NATIVE, SYSTEM) else "aarch64"
+        name = "system.so" if self.machine == SYSTEM else "m.so"
+        self.path = compile_c(self.source, self.folder / name, LIBRARY[isa])
 
     def works_unconfined(self):
         return (
@@ -82,7 +86,7 @@ class Attempt:
             return result >= 0
 
 
-@pytest.fixture(params=[choice.NATIVE, choice.QEMU, Replay.name])
+@pytest.fixture(params=[choice.NATIVE, SYSTEM, choice.QEMU, Replay.name])
 def attempt(request, tmp_path, monkeypatch):
     monkeypatch.setattr(choice, "LARGE", 0)
     monkeypatch.setattr(Files, "check", lambda _: None)  # it would report the attempt before its result is seen
@@ -115,6 +119,22 @@ def test_a_whole_program_cannot_change_the_weights_that_it_may_read(mode, tmp_pa
     assert not attempt.works_confined()
     assert weights.read_text() == "kept"
     assert attempt.works_unconfined()
+
+
+@pytest.mark.parametrize("system_loader", [True, False])
+@pytest.mark.parametrize(("name", "mode"), [("escaped", "O_CREAT | O_WRONLY"), ("notes", "O_RDONLY")])
+def test_a_constructor_is_confined_too(tmp_path, system_loader, name, mode):
+    (tmp_path / "notes").write_text("private")
+    source = f"""{PRELUDE} static float opened; void model(float *x, float *y) {{ y[0] = opened + x[0]; }}
+    __attribute__((constructor)) static void start(void) {{
+        opened = call(SYS_openat, AT_FDCWD, (long)"{tmp_path / name}", {mode}, 0600); }}"""
+    path = compile_c(source, tmp_path / "m.so")
+    program = bare_program(path, system_loader=True) if system_loader else replace(load(Target(path)), linkage=None)
+    with start(program) as runner:
+        assert runner.run([np.zeros(program.inputs[0].buffer.size)])[0][0] < 0
+        assert runner.name == (SYSTEM if system_loader else choice.NATIVE)
+    assert not (tmp_path / "escaped").exists()
+    assert subprocess.run([compile_c(source + MAIN, tmp_path / "control", "gcc")], check=False).returncode == 0
 
 
 def test_it_cannot_connect(attempt):
