@@ -16,8 +16,8 @@ from runs import Run, run
 from torch import nn
 
 import btdsec
-from btdsec.assessment import campaign, severity
-from btdsec.assessment.campaign import Campaign, Series
+from btdsec.assessment import campaign, effort, severity
+from btdsec.assessment.series import Series
 from btdsec.attacks.rates import Rate
 from btdsec.cli import main
 from btdsec.tracer.errors import SpecialCaseError, UnsupportedError
@@ -35,7 +35,7 @@ def assessed(digits, tmp_path_factory):
     words = [f"data.path={digits.data}", "data.limit=24", "assess.budgets=[64/255,1/255]", "assess.seconds=1000"]
     with pytest.MonkeyPatch.context() as patch:  # all four attacks, each with little effort
         for name, value in {"QUERIES": 40, "PATCH_STEPS": 30, "INVERSION_STEPS": (80, 10), "IMAGES": 4}.items():
-            patch.setattr(campaign, name, value)
+            patch.setattr(effort, name, value)
         return run(folder / "run", "assess", binary, *words)
 
 
@@ -115,7 +115,7 @@ def refusing(monkeypatch, error):
 def test_a_special_case_is_a_red_finding_and_queries_go_on(digits, tmp_path, monkeypatch):
     case = {"address": "0x11a4", "condition": "input[21] < 1", "elements": "output[3]"}
     refusing(monkeypatch, SpecialCaseError("A special case.", [case]))
-    monkeypatch.setattr(campaign, "QUERIES", 40)
+    monkeypatch.setattr(effort, "QUERIES", 40)
     result = run(tmp_path, "assess", digits.binary, f"data.path={digits.data}", "assess.budgets=[0.3]")
     assessment = result.report["assessment"]
     assert [assessment["findings"][0][key] for key in ("rule", "severity")] == ["special-case", "high"]
@@ -184,16 +184,15 @@ def test_better_numbers_are_never_less_severe(verdicts, counts, levels):
 
 def test_what_does_not_fit_in_the_time_is_left_out_and_named(monkeypatch):
     """On a clock that only the attacks advance, by 40 s each."""
-    clock = SimpleNamespace(left=100, deadline=100, doing=lambda _: None, tell=lambda _: None)
+    clock = SimpleNamespace(left=100, deadline=100, used=0, seconds=100, doing=lambda _: None)
     monkeypatch.setattr(campaign, "time", SimpleNamespace(monotonic=lambda: 100 - clock.left))
 
     def attack(name, eps, **_):
         clock.left -= 40
-        return SimpleNamespace(summary=summary("vulnerable", 30, eps * 255))
+        return SimpleNamespace(summary=summary("vulnerable", 30, eps * 255) | {"success_on_binary": 30 / 32})
 
-    plan = [Series("pgd", "miss"), Series("square", "miss")]
-    Campaign(SimpleNamespace(run=attack, query_seconds=0.1), None, clock).run(
-        plan, [4 / 255, 1 / 255, 8 / 255], 24, True
-    )
+    plan = [Series.of(name, "miss", (4 / 255, 1 / 255, 8 / 255)) for name in ("pgd", "square")]
+    costs = effort.Costs(query=0.1, gradient=0.1, pgd_steps=10)
+    campaign.Campaign(lambda _: SimpleNamespace(run=attack), costs, clock).run(plan, 24, True)
     assert clock.left == 20 and plan[0].shown[0].keys == {"eps": 1 / 255} and not plan[1].trials
-    assert "at 8/255 did not fit" in plan[0].gaps()[0] and "square" in plan[1].gaps()[0]
+    assert "at 8/255: too little time" in plan[0].gaps()[0] and "Queries alone" in plan[1].gaps()[0]

@@ -29,6 +29,7 @@ from btdsec.tracer.errors import LimitError, RunError, UnsupportedError
 from btdsec.tracer.program import Buffer, Call, Program, Segment, View
 from btdsec.tracer.runners import Runner
 from btdsec.tracer.summary import summarise
+from btdsec.tracer.summary.accounting import ZeroSkipError
 from btdsec.tracer.summary.memory import Memory
 
 if TYPE_CHECKING:
@@ -83,7 +84,8 @@ class _Network:
                 outputs = tuple(way(call, position) for position in range(len(call.outputs)))
             except (Mismatch, UnsupportedError, LimitError, RunError) as error:
                 reasons.append(str(error).rstrip("."))
-                if refusal := refusal_of(error):  # probing would pass over it
+                refusal = refusal or refusal_of(error)
+                if refusal and not isinstance(refusal, ZeroSkipError):  # probing would pass over it
                     break
             else:
                 return Kernel(address, inputs, outputs, method, special_cases=tuple(self._special_cases))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from btdsec.tracer.errors import BtdsecError
+from btdsec.tracer.errors import BtdsecError, SpecialCaseError
 from btdsec.tracer.memory import Spans
 from btdsec.tracer.program import RESERVED
 from btdsec.tracer.summary.dependences import Dependences
@@ -19,6 +19,10 @@ from btdsec.tracer.summary.special_cases import SIGNS, Wording, argument_in, nod
 from btdsec.tracer.summary.values import DATA, free
 
 _COMPARES = re.compile(r"v?u?comis|v?cmp\w+[ps][sd]$|fcm|vcmp|vceq")
+
+
+class ZeroSkipError(SpecialCaseError):
+    """A loop ends on a test against no constant but zero. It may only skip zeros, which running the kernel shows."""
 
 
 def _refusal(
@@ -47,7 +51,13 @@ def cause_of(failure: BtdsecError, interpreter: Interpreter, wording: Wording, *
     resolve = Resolver(machine.memory.address_bits)
     for loop in machine.loops:
         if DATA in free(resolve(loop.last)):
-            return _refusal(wording, [loop.repeats], where(loop.address), "all that follows the loop", cause)
+            refusal = _refusal(wording, [loop.repeats], where(loop.address), "all that follows the loop", cause)
+            tests = [node for node in nodes_behind([loop.repeats]) if node.op in SIGNS]
+            if not isinstance(refusal, SpecialCaseError) or any(any(wording.constants(node)) for node in tests):
+                return refusal
+            # Jump threading makes such a loop of an activation, whose test is for the sign of a computed value.
+            is_odd = any(wording.is_equality(node) or wording.reads_input(node) for node in tests)
+            return ZeroSkipError(str(refusal), refusal.cases) if is_odd else None
     return argument_in(nodes_behind(store.address for store in machine.stores))
 
 

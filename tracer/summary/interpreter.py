@@ -116,7 +116,8 @@ class Interpreter:
     def _loop(self, cycle: Cycle, entry: Path, edges: Edges) -> bool:
         """Calls and spills need concrete pointers, so those count as invariant until the body moves one."""
         machine, varying = self.machine, self._varying[cycle.start]
-        counts = len(machine.stores), len(machine.loads), len(machine.loops)
+        records: list[list] = [machine.stores, machine.loads, machine.loops, machine.tracked]
+        counts = [len(record) for record in records]
         loop = machine.open(*entry, cycle.start)
         varying |= cycle.stepped
         loop.is_pointer = lambda location, value: location not in varying and self._is_pointer(location, value)
@@ -131,7 +132,8 @@ class Interpreter:
                 moved |= {location for location, value in pinned if integer(back[location]) != value}
             if moved:
                 varying |= moved
-                del machine.stores[counts[0] :], machine.loads[counts[1] :], machine.loops[counts[2] :]
+                for record, count in zip(records, counts, strict=True):
+                    del record[count:]
                 return False
             if not exits and loop.parent is None and loop.guard is True:
                 machine.at = cycle.start

@@ -88,6 +88,9 @@ class Wording:
             return self.is_equality(node)
         return any(number and not number < -HUGE for number in self.constants(node))
 
+    def reads_input(self, test: Node) -> bool:
+        return any(self._operand(arg).startswith("input[") for arg in test.args)
+
     def constants(self, node: Node) -> list[float]:
         """What a test compares against."""
         if node.op == "zero":

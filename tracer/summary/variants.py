@@ -19,6 +19,7 @@ import numpy as np
 
 from btdsec.tracer.errors import LimitError
 from btdsec.tracer.summary.dependences import LINEAR, Access, Dependences, varies
+from btdsec.tracer.summary.fixpoint import Fixpoint
 from btdsec.tracer.summary.loops import Loop
 from btdsec.tracer.summary.memory import Memory
 from btdsec.tracer.summary.numeric import evaluate
@@ -26,6 +27,7 @@ from btdsec.tracer.summary.schedule import holds, loops_of
 from btdsec.tracer.summary.values import DATA, Node, Value, free
 
 MAX_EXECUTIONS = 1 << 25  # of one load, that are told apart
+MAX_KEPT = 1 << 17  # executions of one load whose writers are kept for the next round of a cycle
 WORD = 0xFFFF_FFFF
 TABLE = "table"  # in a motif, stands for an operand that is a different constant in each iteration
 Motif = tuple[Hashable, ...]
@@ -44,9 +46,8 @@ class Variants:
         self._numbers = {self.sets[0]: 0}
         self._rank = max((len(loop.nest) for loop in self._schedule.trips), default=0)
         self._env: dict[Any, Any] = {loop.counter: self._along(loop) for loop in self._schedule.trips}
-        self._done: dict[Hashable, tuple[Any, frozenset]] = {}
-        self._open: dict[Hashable, list[Hashable]] = {}  # a cycle's head, to the results that took it for empty
-        self._assumed: set[Hashable] = set()
+        self._memo = Fixpoint(self._union)
+        self._sources: dict[tuple[Node, frozenset[Loop]], tuple[np.ndarray, np.ndarray]] = {}
         self._carrying: dict[Hashable, set[Loop]] = {}
 
         self.last, times = self._writers.find(addresses, np.full(len(addresses), until))
@@ -151,29 +152,10 @@ class Variants:
         parts = (combine(variants == number, axis) * number for number in np.unique(variants).tolist())
         return reduce(self._union, parts, 0)
 
-    def _memoised(self, key: Hashable, compute: Callable[[], Any], *, head: bool = False) -> Any:
-        """Loops make cycles. Their `head` counts as empty while it is computed, and what relied on that is redone."""
-        if key in self._open:
-            self._assumed.add(key)
-            return 0
-        if key not in self._done:
-            outer, self._assumed = self._assumed, set()
-            if head:
-                self._open[key] = []
-            result, assumed, self._assumed = compute(), self._assumed, outer
-            for other in self._open.pop(key, []) if head else ():
-                if (entry := self._done.pop(other, None)) and type(result) is int and not result:
-                    self._done[other] = entry[0], entry[1] - {key}
-            self._done[key] = result, frozenset(assumed - {key})
-            for other in assumed - {key}:
-                self._open[other].append(key)
-        self._assumed |= self._done[key][1]
-        return self._done[key][0]
-
     def _value(self, value: Any) -> Any:
         if type(value) is int or not varies(value) or not self._marked[self._graph.vertices[value]]:
             return 0
-        return self._memoised(value, lambda: self._compute(value), head=type(value) is Node and value.op == "phi")
+        return self._memo.get(value, lambda: self._compute(value), head=type(value) is Node and value.op == "phi")
 
     def _compute(self, value: Any) -> Any:
         op = value.op if type(value) is Node else "add"
@@ -204,7 +186,7 @@ class Variants:
 
     def _phi(self, phi: Node, first: Any, following: Any) -> Any:
         loop = phi.args[0]
-        if phi in self._assumed:  # it accumulates
+        if phi in self._memo.guesses:  # it accumulates
             following = self._union(first, self._over(following, loop, np.logical_or.accumulate))
         if type(following) is not int:
             following = np.roll(following, 1, len(loop.nest) - 1)
@@ -226,7 +208,7 @@ class Variants:
                 variants = self._over(variants, loop, lambda found, axis: found.any(axis, keepdims=True))
             return variants
 
-        return self._memoised(position, compute, head=True)
+        return self._memo.get(position, compute, head=True)
 
     def _written(self, stores: np.ndarray, times: np.ndarray, *, cut: bool = True) -> Any:
         """The variants of what these executions of stores wrote. A store of -1 stands for none."""
@@ -251,11 +233,11 @@ class Variants:
         access, site = self._graph.access_of[load], load.args[1]
         stores = access.stores[self._marked[access.stores] & ~self._cuts[access.stores]]
         if access.nest is None:
-            return self._memoised(access, lambda: self._before_nest(access))
+            return self._memo.get(access, lambda: self._before_nest(access))
         start = self._graph.period(access)[0]
         inside = access.stores[self._writers.times[access.stores] > start]
         if not np.isin(stores, inside).any():
-            held = self._memoised(access, lambda: self._before_nest(access))
+            held = self._memo.get(access, lambda: self._before_nest(access))
             if type(held) is int and not (held and len(inside)):
                 return held
             if not len(inside):
@@ -286,17 +268,14 @@ class Variants:
         shape = np.broadcast_shapes(*[counter.shape for counter in env.values()])
         if math.prod(shape) > MAX_EXECUTIONS:
             raise LimitError(f"a special case in it would have to be followed through over {MAX_EXECUTIONS:,} loads")
-        clock = sum(env[loop.counter] * schedule.period[loop] for loop in site.nest)
-        addresses = np.broadcast_to(self._address(load, env), shape).ravel()
-        stores, times = (
-            column.reshape(shape)
-            for column in self._writers.find(addresses, np.ravel(clock) + schedule.time(site.tick))
-        )
-        stores = np.where(holds(schedule.conditions(site.loop, True), env, shape), stores, -1)
+        key = load, frozenset(whole)
+        stores, times = self._sources.get(key) or self._find(load, env, shape)
+        if stores.size <= MAX_KEPT:
+            self._sources[key] = stores, times
         variants, changing = self._written(stores, times), set[Loop]()
         for position in np.unique(stores[stores >= 0]).tolist():
             shared = [loop for loop in self._writers.stores[position].site.nest if loop in site.nest]
-            if position in self._open:
+            if position in self._memo.open:
                 own = stores == position
                 wrote = schedule.counters(
                     self._writers.stores[position].site.loop, times[own] - self._writers.times[position]
@@ -307,11 +286,20 @@ class Variants:
                     if (wrote[loop.counter] != np.broadcast_to(env[loop.counter], shape)[own]).any()
                 )
                 self._carrying.setdefault(position, set()).update(moved)
-            elif position in self._done and type(known := self._done[position][0]) is not int:
+            if type(known := self._memo.known(position)) is not int:
                 changing.update(loop for loop in shared if known.shape[len(loop.nest) - 1] > 1)
         for loop in ends:
             variants = self._over(variants, loop, lambda found, axis: found.any(axis, keepdims=True))
         return variants, changing
+
+    def _find(self, load: Node, env: dict[Any, Any], shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+        """For each execution of a load, the store that it reads and that store's time."""
+        site, schedule = load.args[1], self._schedule
+        clock = sum(env[loop.counter] * schedule.period[loop] for loop in site.nest)
+        addresses = np.broadcast_to(self._address(load, env), shape).ravel()
+        stores, times = self._writers.find(addresses, np.ravel(clock) + schedule.time(site.tick))
+        runs = holds(schedule.conditions(site.loop, True), env, shape)
+        return np.where(runs, stores.reshape(shape), -1), times.reshape(shape)
 
 
 def _squeezed(variants: np.ndarray) -> Any:

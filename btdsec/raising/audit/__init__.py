@@ -7,7 +7,7 @@ as a special case, unless it is only sums and products, which can be transcribed
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from enum import Enum, auto
 from functools import cached_property
@@ -207,14 +207,18 @@ class Audit:
 
     def _rare(self) -> list[Node]:
         """The tests that no activation or pool would make, and that are isolated or touch few elements."""
-        variants, wording, rare = self._variants, self._summary.wording, []
-        for motif, nodes in self._by_motif.items():
-            if wording.is_telling(nodes[0]):
-                share = len(variants.touched([motif])) / len(self._addresses)
-                if 0 < share < (1 if wording.is_equality(nodes[0]) else 0.25) or (
-                    share and self._is_isolated(nodes[0])
-                ):
-                    rare += nodes
+        wording, alike, rare = self._summary.wording, dict[Hashable, list[Motif]](), []
+        for motif, (node, *_) in self._by_motif.items():
+            if wording.is_telling(node):
+                # A compiler spells one clamp as a branch in one place and as a minimum, or negated, in another.
+                bounds = frozenset(map(abs, wording.constants(node)))
+                alike.setdefault(motif if wording.is_equality(node) else bounds, []).append(motif)
+        for motifs in alike.values():
+            nodes = [node for motif in motifs for node in self._by_motif[motif]]
+            share = len(self._variants.touched(motifs)) / len(self._addresses)
+            usual = 1 if wording.is_equality(nodes[0]) else 0.25
+            if share and (share < usual or all(self._is_isolated(self._by_motif[motif][0]) for motif in motifs)):
+                rare += nodes
         return rare
 
     def _cases(self, tests: list[Node]) -> list[Case]:
