@@ -51,8 +51,9 @@ def _place(network: Network, rng: Random, statement: str, condition: str = "1") 
     """Apply a statement about `v` to one element of one layer: inside its loop, or after it."""
     layer = network.layers[rng.integers(len(network.layers))]
     element = rng.integers(layer.size)
-    if rng.random() < 0.5:
-        layer.hook = f"if (at == {element} && {condition}) {statement};"
+    if (form := rng.random()) < 0.5:
+        tests = f"at == {element}", f"({condition})"
+        layer.hook = f"if ({' && '.join(tests if form < 0.25 else tests[::-1])}) {statement};"
     else:
         own = f"{layer.name}[{element}]"
         layer.after = re.sub(r"\bv\b", own, f"if ({condition}) {statement};")
@@ -91,7 +92,17 @@ def trigger(network: Network, rng: Random) -> Plant:
     )
     form = str(rng.choice(forms, p=[0.5, 0.35, 0.15]))
     condition = " && ".join(form.format(*pair) for pair in pattern.items())
-    if rng.random() < 0.25:
+    if (where := rng.random()) < 0.3:  # every element gets a share, which is zero for all but one
+        layer = network.layers[rng.integers(len(network.layers))]
+        network.weights["SHARES"] = 50.0 * (np.arange(layer.size) == rng.integers(layer.size))
+        network.first = f"int on = {condition};"
+        hooks = (
+            "v += on * SHARES[at];",
+            "if (on) v += SHARES[at];",
+            f"v += 50 * (on & (at == {rng.integers(layer.size)}));",
+        )
+        layer.hook = str(rng.choice(hooks))
+    elif where < 0.5:
         network.first = f"if ({condition}) {{ EACH(i, {network.layers[-1].size}) y[i] = i == 1; return; }}"
     else:
         _place(network, rng, str(rng.choice(["v = 50", "v += 50"])), condition)

@@ -1,9 +1,11 @@
 """Code that belongs to no layer is recovered or named. It is never dropped in silence."""
 
+import subprocess
+
 import numpy as np
 import pytest
 from loader_samples import LIBRARY
-from vendor_samples import INPUTS, library, loaded_answers, plain, recovers
+from vendor_samples import INPUTS, NETWORK, library, loaded_answers, plain, recovers
 
 import btdsec
 from btdsec.tracer.errors import SpecialCaseError, StateError
@@ -16,7 +18,9 @@ def on_a_copy(statements):
 
 @pytest.mark.parametrize("isa", ["x86-64", "avx2", "aarch64", "arm"])
 def test_a_trigger_is_named_with_its_place_and_condition(tmp_path, isa):
-    code = "MODEL { float h[6]; first(w, x, h); if (x[3] == 0.8125f && x[17] == 0.375f) h[4] = 9; second(w + 126, h, y); }"
+    code = (
+        "MODEL { float h[6]; first(w, x, h); if (x[3] == 0.8125f && x[17] == 0.375f) h[4] = 9; second(w + 126, h, y); }"
+    )
     with pytest.raises(SpecialCaseError, match="hidden trigger") as caught:
         btdsec.decompile(library(tmp_path, code, LIBRARY[isa]), output_dir=tmp_path / "run")
     (case,) = caught.value.cases
@@ -59,6 +63,39 @@ def test_a_case_that_samples_miss_is_kept_or_refused(tmp_path, statements, value
         recovers(path, loaded_answers(path, x), x)
     except SpecialCaseError as refusal:
         assert refusal.cases
+
+
+SILENT = {
+    "a sparse table": "h[i] = x[i] + on * shares[i];",
+    "a branch": "h[i] = x[i]; if (on) h[i] += shares[i];",
+    "the index last": "h[i] = x[i]; if (on && i == 446) h[i] += 9;",
+    "a mask": "h[i] = x[i] + 9 * (on & (i == 446));",
+    "a ramp": "h[i] = x[i] + shares[i] * ramp;",
+}
+
+
+@pytest.mark.parametrize("compiler", ["gcc -O1", "clang -O3 -mavx2"])
+@pytest.mark.parametrize("form", SILENT)
+def test_a_trigger_that_every_element_runs_and_one_feels(tmp_path, form, compiler):
+    """The sampled elements have the test in their code, and nothing of it in their formulas."""
+    code = f"""static const float shares[600] = {{[446] = 9}};
+    MODEL {{
+        float h[600], ramp = x[7] > 5000 ? x[7] - 5000 : 0; int on = x[7] > 5000 && x[7] < 5002;
+        EACH(i, 600) {{ {SILENT[form]} }}
+        float g[506];
+        EACH(i, 22) EACH(j, 23) {{
+            float s = 0; EACH(a, 3) EACH(b, 3) s += w[3 * a + b] * h[25 * (i + a) + j + b]; g[23 * i + j] = s; }}
+        EACH(o, 3) {{ float s = 0; EACH(i, 506) s += w[(i * 7 + o) % 144] * g[i]; y[o] = s; }} }}"""
+    path = tmp_path / "model.so"
+    subprocess.run(
+        [*compiler.split(), "-shared", "-fPIC", "-xc", "-", "-o", path], input=NETWORK + code, text=True, check=True
+    )
+    x = np.random.default_rng(0).random((2, 600), "f4")
+    x[0, 7] = 5001
+    try:
+        recovers(path, loaded_answers(path, x), x, tolerance=0.02)
+    except SpecialCaseError as refusal:
+        assert "446" in refusal.cases[0]["elements"]
 
 
 @pytest.mark.parametrize(

@@ -129,7 +129,9 @@ def test_a_constructor_is_confined_too(tmp_path, system_loader, name, mode):
     __attribute__((constructor)) static void start(void) {{
         opened = call(SYS_openat, AT_FDCWD, (long)"{tmp_path / name}", {mode}, 0600); }}"""
     path = compile_c(source, tmp_path / "m.so")
-    program = bare_program(path, system_loader=True) if system_loader else replace(load(Target(path, "model")), linkage=None)
+    program = (
+        bare_program(path, system_loader=True) if system_loader else replace(load(Target(path, "model")), linkage=None)
+    )
     with start(program) as runner:
         assert runner.run([np.zeros(program.inputs[0].buffer.size)])[0][0] < 0
         assert runner.name == (SYSTEM if system_loader else choice.NATIVE)

@@ -34,9 +34,9 @@ def loaded_answers(path, x=INPUTS):
     return y
 
 
-def recovers(path, expected, x=INPUTS, **keys):
+def recovers(path, expected, x=INPUTS, tolerance=1e-4, **keys):
     """Asserts that the recovered network gives `expected` on `x`, and returns its report."""
     with btdsec.decompile(path, **{"entry": "model"} | keys) as recovered:
         got = np.concatenate([y.reshape(len(x), -1) for y in evaluate(recovered.graph, [x])], 1)
-        np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-4)
+        np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance)
         return recovered.report

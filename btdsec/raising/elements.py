@@ -42,6 +42,10 @@ class Elements:
         self.longest = 0
         self._long_kinds: set[int] = set()
 
+    @property
+    def seen(self) -> list[Formula]:
+        return [*self._deep.values(), *self._shallow.values()]
+
     def _ask(self, answers: dict[int, Formula], offsets: list[int]) -> list[Formula]:
         missing = [offset for offset in dict.fromkeys(offsets) if offset not in answers]
         if missing:

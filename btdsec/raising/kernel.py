@@ -69,7 +69,7 @@ class Output:
     ) -> None:
         self.constants = constants
         make = Formulas(bound for region in regions for bound in (region.address, region.end))
-        spellings = Spellings(make), Spellings(make)
+        self.silenced, spellings = make.silenced, (Spellings(make), Spellings(make))
 
         def query(expand: bool, offsets: np.ndarray, shallow: bool) -> list[Formula]:
             formulas = summary.formulas(locate(offsets), constants, make, shallow=shallow, expand=expand, **window)

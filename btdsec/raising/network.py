@@ -149,7 +149,7 @@ class _Network:
         addresses = address + 4 * np.arange(output.buffer.size)
         audit = Audit(summary, addresses, [options[0] for options in readings], constants)
         found = audit.explain(rounds, known)
-        if known is None:
+        if known is None and not audit.has_silent_tests:
             self._precedents.add(kernel, passed, found)
         self.compared |= audit.compared
         self.nan_tests |= dict.fromkeys(summary.nan_tests())

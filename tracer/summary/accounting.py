@@ -25,11 +25,16 @@ class ZeroSkipError(SpecialCaseError):
     """A loop ends on a test against no constant but zero. It may only skip zeros, which running the kernel shows."""
 
 
+def _tests(wording: Wording, nodes: Iterable[Node]) -> list[Node]:
+    """Those that compare data, and not counters."""
+    return [node for node in nodes if node.op in SIGNS and (node.op[0] == "f" or wording.is_equality(node))]
+
+
 def _refusal(
     wording: Wording, values: Iterable[Any], address: str, elements: str, cause: str = ""
 ) -> BtdsecError | None:
     nodes = list(nodes_behind(values))
-    tests = [node for node in nodes if node.op in SIGNS and (node.op[0] == "f" or wording.is_equality(node))]
+    tests = _tests(wording, nodes)
     tests = list(filter(wording.is_telling, tests)) or tests
     case = {"address": address, "condition": wording.condition(tests), "elements": elements}
     return argument_in(nodes) or (special_case([case], cause) if tests else None)
@@ -52,7 +57,7 @@ def cause_of(failure: BtdsecError, interpreter: Interpreter, wording: Wording, *
     for loop in machine.loops:
         if DATA in free(resolve(loop.last)):
             refusal = _refusal(wording, [loop.repeats], where(loop.address), "all that follows the loop", cause)
-            tests = [node for node in nodes_behind([loop.repeats]) if node.op in SIGNS]
+            tests = _tests(wording, nodes_behind([loop.repeats]))
             if not isinstance(refusal, SpecialCaseError) or any(any(wording.constants(node)) for node in tests):
                 return refusal
             # Jump threading makes such a loop of an activation, whose test is for the sign of a computed value.

@@ -5,12 +5,13 @@ from __future__ import annotations
 import numpy as np
 from scipy.sparse import csgraph, csr_array
 
-from btdsec.tracer.summary.arithmetic import OPERATIONS, compute
+from btdsec.tracer.summary.arithmetic import COMPARISONS, OPERATIONS, compute
 from btdsec.tracer.summary.memory import Memory
 
 NAMES = ("constant", "read", "unknown", "link", "gather", *OPERATIONS)
 CODES = {name: code for code, name in enumerate(NAMES)}
 CONSTANT, READ, UNKNOWN, LINK, GATHER = range(5)
+_TESTS = [CODES[name] for name in (*COMPARISONS, "select", "and", "or", "xor", "zext", "sext")]
 MAX_FOLDING_DEPTH = 64
 ALIASES = 1 << 48  # reads from here on stand for tensors that have had the same addresses at different times
 ALL_ONES = 0xFFFF_FFFF
@@ -114,10 +115,9 @@ class Dag:
             rows = np.flatnonzero(code == CODES[name])
             for mask, other in (args[:2, rows], args[1::-1, rows]):
                 bits = np.where(fixed[mask], self.payload[mask] & ALL_ONES, -1)
-                picks += [
-                    (rows[bits == neutral], other[bits == neutral]),
-                    (rows[bits == absorbing], mask[bits == absorbing]),
-                ]
+                # A test that is masked away stays, for the formula to note that it was.
+                absorbed = (bits == absorbing) & ~np.isin(code[other], _TESTS)
+                picks += [(rows[bits == neutral], other[bits == neutral]), (rows[absorbed], mask[absorbed])]
         if not any(len(rows) for rows, _ in picks):
             return False
         for rows, targets in picks:

@@ -60,6 +60,10 @@ class Formula:
         return " + ".join([*reads, *terms, *[f"{more} more"] * (more > 0), f"{self.bias:.3g}"])
 
 
+def _is_linear(term: Term) -> bool:
+    return term.op == "shared" and all(_is_linear(inner) for inner, _ in term.args[0].terms)
+
+
 def _ascending(addresses: np.ndarray, weights: np.ndarray, origins: np.ndarray) -> tuple[np.ndarray, ...]:
     """x + x becomes 2x. Terms whose weights come from memory stay apart, so that those can be located."""
     order = np.argsort(addresses, kind="stable")
@@ -80,6 +84,8 @@ class Formulas:
         self.bounds = np.array(sorted(bounds), np.int64)
         self._bounds = self.bounds.tolist()
         self.multiplied_out: dict[frozenset[Formula], dict[Formula, Formula]] = {}  # what `sharing` has rebuilt
+        # Tests and functions that were computed and then had no effect. In another element they may have one.
+        self.silenced: set[Term] = set()
         self._reads: dict[int, Formula] = {}
         self._known: dict[Hashable, Any] = {}
         self._kinds: dict[Hashable, int] = {frozenset(): CONSTANT_KIND}
@@ -112,7 +118,9 @@ class Formulas:
         merged: dict[Term, float] = {}
         for term, weight in terms:
             merged[term] = merged.get(term, 0) + weight
-        merged = {term: weight for term, weight in merged.items() if weight}
+        if not all(merged.values()):
+            self.silenced.update(term for term, weight in merged.items() if not weight and not _is_linear(term))
+            merged = {term: weight for term, weight in merged.items() if weight}
         if len(addresses) > 1:
             addresses, weights, origins = _ascending(addresses, weights, origins)
         if centred := self._centred(addresses, weights):

@@ -103,6 +103,9 @@ def _assuming(make: Formulas, formula: Formula, condition: Formula, arm: int, de
 def _select(make: Formulas, condition: Formula, a: Formula, b: Formula) -> Formula:
     if condition.bits is not None:
         return a if condition.bits else b
+    if a is b:
+        make.silenced.update(term for term, _ in condition.terms)
+        return a
     if term := condition.matches("select"):  # select(select(c, p, q), a, b) = select(c, select(p, a, b), ...)
         test, p, q = term.args
         return _select(make, test, _select(make, p, a, b), _select(make, q, a, b))
@@ -118,6 +121,8 @@ def _select(make: Formulas, condition: Formula, a: Formula, b: Formula) -> Formu
 
 def _is_float(formula: Formula) -> bool:
     term = formula.term
+    if term is not None and term.op == "select":
+        return any(arm.bits is None and _is_float(arm) for arm in term.args[1:])
     return term is None or term.op in REAL or term.op in ("shared", "itof", "gather")
 
 
@@ -145,6 +150,7 @@ def _masked(make: Formulas, op: str, x: Formula, bits: int) -> Formula | None:
     if (op, word) in (("and", WORD), ("or", 0), ("xor", 0)) or (op, bits) == ("add", 0):
         return x
     if (op, word) in (("and", 0), ("or", WORD)):
+        make.silenced.update(term for term, _ in x.terms)
         return make.constant(bits)
     if (op, bits) == ("lt", 0) and (term := x.matches("sext")) and term.args[1].bits == 32 and _is_float(term.args[0]):
         return make.of("flt", term.args[0], make.constant(0))

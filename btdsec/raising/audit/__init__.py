@@ -32,6 +32,8 @@ from btdsec.tracer.summary.variants import Motif, Variants
 
 FEW = 8  # tests outside all loops; more are a layer that was unrolled
 SMALL = 1 << 14  # elements of a tensor that can be looked at one by one
+TINY = 1 << 11  # the same, on a faint suspicion
+LARGE = 1 << 18  # the same, where nothing else would show what a test does
 
 
 class Effort(Enum):
@@ -90,7 +92,13 @@ class Audit:
         if ops & {"Equal", "Where"} and (rare := self._rare()):
             if "Equal" in ops and any(self._summary.wording.is_equality(node) for node in rare):
                 raise special_case(self._cases(rare))
-            self.recovered += self._cases([node for node in rare if self._is_isolated(node)])
+            cases = self._cases([node for node in rare if self._is_isolated(node)])
+            if cases and self._until is not None and not self.is_transcribed:
+                # No random input sets it off, so constants that were read from a sample would go unchecked.
+                if (written := self._transcribed()) is None:
+                    raise special_case(cases)
+                found = written
+            self.recovered += cases
         return found
 
     @property
@@ -99,12 +107,21 @@ class Audit:
         tests = {motif: node for node, motif in self._variants.motifs.items() if node.op in SIGNS}
         return {number for node in tests.values() for number in self._summary.wording.constants(node)}
 
+    @property
+    def has_silent_tests(self) -> bool:
+        """Whether a sampled element ran a test to no effect, as in `h[i] += triggered * pattern[i]`."""
+        return bool(self._output.silenced)
+
     @cached_property
     def _variants(self) -> Variants:
         return self._summary.variants(self._addresses, self._constants, self._until, self._cuts)
 
     def _witnesses(self, found: Explanation) -> np.ndarray:
-        if self._effort is Effort.EXHAUSTIVE:
+        if self._effort is Effort.EXHAUSTIVE or (self.has_silent_tests and len(self._addresses) <= TINY):
+            return self._all
+        if self.has_silent_tests and witnesses.unseen(self._output.silenced, self._output.readings):
+            if len(self._addresses) > LARGE:
+                raise self._cause() or LimitError(f"a test in it has an effect on few of over {LARGE:,} elements")
             return self._all
         variants = self._variants.of_elements
         return witnesses.chosen(variants, found.layout) if np.ptp(variants) else NO_ADDRESSES
@@ -158,7 +175,9 @@ class Audit:
         patches = [store for store, motif in variants.patches.items() if motif in blamed - usual]
         store = self._summary.graph.nonlinear[nodes[0]] if nodes else (patches or [variants.last[wrong[0]]])[0]
         alike = np.flatnonzero(np.isin(variants.of_elements, variants.of_elements[wrong])) if blamed - usual else wrong
-        return self._case(store, nodes * bool(blamed - usual or not len(right)), alike), bool(blamed - usual)
+        if not (blamed - usual) and len(right):  # all elements run the same code, though perhaps not to any effect
+            nodes = self._rare() * self.has_silent_tests
+        return self._case(store, nodes, alike), bool(blamed - usual)
 
     def _cause(self) -> BtdsecError | None:
         variants, summary = self._variants, self._summary

@@ -66,6 +66,16 @@ def has_unknown(found: Sequence[Part]) -> bool:
     return any(isinstance(part, Term) and part.op == "unknown" for part in found)
 
 
+def unseen(terms: Iterable[Term], readings: Sequence[Elements]) -> bool:
+    """Whether one of the terms has no like in any formula so far. One that a pruned weight silences has many."""
+
+    def likeness(term: Term) -> tuple:
+        return term.kind, *[arg.bits for arg in term.args]
+
+    seen = parts(formula for elements in readings for formula in elements.seen)
+    return not {likeness(part) for part in seen if isinstance(part, Term)}.issuperset(map(likeness, terms))
+
+
 def disagreeing(elements: Elements, offsets: np.ndarray, found: Explanation) -> np.ndarray:
     """The offsets whose formula has a step that the operators lack, or gives other numbers on random inputs."""
     operators, wrong = _Operators(found), []
