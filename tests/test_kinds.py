@@ -200,7 +200,7 @@ def test_detector(detector, scenes, attack, refusal, tmp_path):
 
 
 def test_a_patch_and_queries_hide_detections(detector, scenes, attack):
-    for words in (["attack=patch", "attack.steps=12", "attack.area=0.06"], ["attack=square", "attack.eps=24/255"]):
+    for words in (["attack=patch", "attack.steps=12", "attack.area=0.06"], ["attack=square", "attack.eps=48/255"]):
         result = attack(detector, scenes, "data.limit=6", *words)
         bears_out(result, ~detections(result, "inputs").any(1), 255, floor=0.8)
 

@@ -10,6 +10,7 @@ from functools import partial, reduce
 import numpy as np
 
 from btdsec.graph.ir import Tensor, elementwise
+from btdsec.graph.ops import scalar
 from btdsec.raising import integers, nested, pieces, pooling, products, weights
 from btdsec.raising.convolution import convolution
 from btdsec.raising.embedding import embedding
@@ -26,6 +27,7 @@ OPERATORS = {
     **{"fmul": "Mul", "fdiv": "Div", "fabs": "Abs", "rint": "Round", "select": "Where"},
 }
 COMPARISONS = {"flt": "Less", "fle": "LessOrEqual", "feq": "Equal"}
+PENALTY = 100  # the least that a mask takes from a score
 EXTREMES = {"fmax": "Max", "fmin": "Min"}
 
 
@@ -65,7 +67,9 @@ class Lifter:
             partial(self._group, "Sum"), [field.map(partial(_terms_of_kind, kind)) for kind in kinds]
         )
         bias = constant_of(field.map(lambda formula: formula.bias))
-        if bias.shape or bias.value:
+        if (mask := next((part for part in parts if _cancels(part, bias)), None)) is not None:
+            parts[parts.index(mask)] = elementwise("Add", mask, bias)
+        elif bias.shape or bias.value:
             parts.insert(1, bias)
         return reduce(partial(elementwise, "Add"), parts)
 
@@ -151,6 +155,12 @@ class Lifter:
         neutral = -np.inf if op == "Max" else np.inf
         bound = constant_of(field.map(lambda term: neutral if term.args[-1].bits is None else term.args[-1].bias))
         return reduce(partial(elementwise, op), parts if np.all(bound.value == neutral) else [*parts, bound])
+
+
+def _cancels(part: Tensor, bias: Tensor) -> bool:
+    """Whether the two are `(1 - mask) * -1e4` multiplied out. Added to anything else first, either would round it."""
+    factor = scalar(part.inputs[1]) if part.op == "Mul" else None
+    return factor is not None and abs(factor) >= PENALTY and scalar(bias) == -factor
 
 
 def _widest_first(lift: Callable[[Field], Tensor], fields: list[Field]) -> list[Tensor]:
