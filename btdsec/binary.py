@@ -15,11 +15,11 @@ from typing import Any, Self
 import numpy as np
 
 from btdsec.graph.ir import Graph, Shape
-from btdsec.raising.inlined import check_call
+from btdsec.recovery.inlined import check_call
 from btdsec.run_folder import Location
 from btdsec.tracer import formats, runners
+from btdsec.tracer.companions import files_below
 from btdsec.tracer.errors import InputError
-from btdsec.tracer.formats.companions import files_below
 from btdsec.tracer.program import Program, View
 from btdsec.tracer.target import Target
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     import torch
 
 # Rewrites the kernels of a TVM IRModule in place, for a TVM Target.
-Schedule = Callable[[Any, Any], None]
+Scheduler = Callable[[Any, Any], None]
 
 LEVELS = ("unfused", "fused", "tuned", "channels_last")
 _X86 = "x86_64-linux-gnu"
@@ -90,7 +90,7 @@ def compile_library(
     level: str = "fused",
     cpu: str = "native",
     seed: int = 0,
-    schedule: Schedule | None = None,
+    schedule: Scheduler | None = None,
 ) -> Path:
     """Write `model` to `path` as a library for TVM's Relax runtime, with no symbols and no kernel names.
 

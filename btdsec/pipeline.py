@@ -11,10 +11,10 @@ from typing import Any, NoReturn
 from btdsec.binary import Binary, make_target
 from btdsec.graph.ir import Graph, in_order
 from btdsec.graph.rewrites import simplify
-from btdsec.raising.inlined import raise_inlined
-from btdsec.raising.network import raise_network
 from btdsec.raising.result import Raised
 from btdsec.recovered import Recovered
+from btdsec.recovery.calls import raise_network
+from btdsec.recovery.inlined import raise_inlined
 from btdsec.report import stamped, write_report
 from btdsec.report.record import describe_kernels, describe_model, describe_stored, describe_verification
 from btdsec.run_folder import Location, check_free, staged

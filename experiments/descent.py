@@ -15,8 +15,8 @@ from torch.nn import functional
 
 import btdsec
 from btdsec.attacks.engagement import Engagement
-from btdsec.cli.settings import compose
-from btdsec.cli.tasks import with_demo
+from btdsec.tasks.settings import compose
+from btdsec.tasks.targets import with_demo
 
 STEPS = 10
 

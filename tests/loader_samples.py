@@ -10,9 +10,9 @@ import numpy as np
 
 from btdsec.tracer.formats import load
 from btdsec.tracer.formats.elf import load_elf
-from btdsec.tracer.formats.reader import map_file
 from btdsec.tracer.memory import AddressSpace
 from btdsec.tracer.program import Buffer, Call, Frame, Program, View
+from btdsec.tracer.reader import map_file
 from btdsec.tracer.runners import start
 from btdsec.tracer.target import Target
 

@@ -40,3 +40,7 @@ class RunError(BtdsecError):
 
 class VerificationError(BtdsecError):
     """The recovered network and the binary disagree."""
+
+
+class UnconfinableError(RunError):
+    """This host cannot confine a child process."""

@@ -7,8 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from btdsec.tracer.architectures import ARCHITECTURES
 from btdsec.tracer.errors import InputError, LimitError
-from btdsec.tracer.program import RESERVED, Image, Isa, Segment
+from btdsec.tracer.program import RESERVED, Image, Segment
 
 PAGE = 0x1000
 GAP = 0x1_0000  # between neighbours, so that an overrun touches nothing else
@@ -18,10 +19,6 @@ STUB_SIZE = 0x40  # between the addresses of two imports: room for a runner to p
 
 def align(value: int, unit: int) -> int:
     return -(-value // unit) * unit
-
-
-def pointer_size(isa: Isa) -> int:
-    return 4 if isa == "arm" else 8
 
 
 def zeros(address: int, size: int) -> Segment:
@@ -119,8 +116,7 @@ class AddressSpace:
         self.taken += [range(address, address + STUB_SIZE) for address in image.imports]
         self.taken += [span for unknown in image.unknown for span in unknown.spans]
         self.taken = merge([*self.taken, RESERVED, PERIPHERALS, *taken], GAP)
-        # A native child's own program and heap may lie anywhere in the first gigabytes.
-        self.window = range(0x1000_0000, RESERVED.start) if image.isa == "arm" else range(1 << 36, 1 << 39)
+        self.window = ARCHITECTURES[image.isa].addresses
 
     def allocate(self, size: int) -> int:
         address = self.window.start

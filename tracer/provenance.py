@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-from btdsec.tracer.instructions import FLOAT_PRODUCT, Instruction, extensions, sweep
+from btdsec.tracer.disassembly import FLOAT_PRODUCT, Disassembled, extensions, sweep
 from btdsec.tracer.program import Call, Program, View
 
 SAMPLE, SAMPLED_KERNELS = 32_000, 16  # instructions in all, and the most kernels that they come from
@@ -38,7 +38,7 @@ def describe(program: Program) -> list[Finding]:
     return [_isa(program, code), _compiler(program), _fusion(program), _schedule(program, code)]
 
 
-def _isa(program: Program, code: list[Instruction]) -> Finding:
+def _isa(program: Program, code: list[Disassembled]) -> Finding:
     found = extensions(program.image.isa, code)
     verdict = program.image.isa + (f" with {', '.join(found)}" if found else "")
     counts = "".join(f", {count:,} {name}" for name, count in found.items())
@@ -81,7 +81,7 @@ def _is_matrix(view: View) -> bool:
     return sum(length > 1 for length in view.shape or ()) > 1
 
 
-def _schedule(program: Program, code: list[Instruction]) -> Finding:
+def _schedule(program: Program, code: list[Disassembled]) -> Finding:
     products = [text for row in code if FLOAT_PRODUCT.match(text := f"{row.mnemonic} {row.operands}")]
     vectors = sum(bool(VECTOR.match(text)) for text in products)
     parallel = "TVMBackendParallelLaunch" in program.image.imports.values()

@@ -6,8 +6,9 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from btdsec.tracer.instructions import Function, explore
-from btdsec.tracer.memory import is_code, pointer_size, segment_at
+from btdsec.tracer.architectures import pointer_size
+from btdsec.tracer.disassembly import ExploredFunction, explore
+from btdsec.tracer.memory import is_code, segment_at
 from btdsec.tracer.program import Image
 
 MAX_INSTRUCTIONS = 300_000  # looked at from one entry
@@ -44,7 +45,7 @@ def _word(image: Image, address: int) -> int:
     return int.from_bytes(data, "little")
 
 
-def _x86(function: Function) -> Iterator[int]:
+def _x86(function: ExploredFunction) -> Iterator[int]:
     for address, size, _, operands in function.instructions.values():
         if near := re.search(r"rip ([+-]) (\w+)", operands):
             yield address + size + int(near[1] + near[2], 0)
@@ -52,7 +53,7 @@ def _x86(function: Function) -> Iterator[int]:
             yield from (int(number, 16) for number in re.findall(r"0x[0-9a-f]{5,}", operands))
 
 
-def _arm(image: Image, function: Function) -> Iterator[int]:
+def _arm(image: Image, function: ExploredFunction) -> Iterator[int]:
     """Both ARMs build an address in a register, in several steps. They are followed in the order of the code."""
     held: dict[str, int] = {}
     mask = (1 << 8 * pointer_size(image.isa)) - 1

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from pathlib import Path
 
-from btdsec.tracer.formats.reader import origin_of
 from btdsec.tracer.memory import merge
 from btdsec.tracer.program import Program
+from btdsec.tracer.reader import origin_of
 
 Extent = tuple[Path, range]
 

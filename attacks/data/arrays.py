@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from btdsec.attacks.data.images import Shape, fitted
+from btdsec.attacks.data.images import ImageShape, fitted
 from btdsec.attacks.data.settings import DataSettings
 from btdsec.attacks.encoding import as_bytes
 from btdsec.attacks.notes import Notes
@@ -58,7 +58,7 @@ def label_texts(labels: np.ndarray, count: int, path: Path) -> list[str]:
     return labels.astype(str).tolist()
 
 
-def array_images(rows: np.ndarray, shape: Shape, settings: DataSettings, notes: Notes) -> np.ndarray:
+def array_images(rows: np.ndarray, shape: ImageShape, settings: DataSettings, notes: Notes) -> np.ndarray:
     rows = _channels_first(_eight_bit(rows, notes), shape)
     if rows.shape[1:] == shape and not settings.resize:
         return np.ascontiguousarray(rows)
@@ -88,7 +88,7 @@ def _eight_bit(rows: np.ndarray, notes: Notes) -> np.ndarray:
     return as_bytes(rows.astype(np.float32) / white)
 
 
-def _channels_first(rows: np.ndarray, shape: Shape) -> np.ndarray:
+def _channels_first(rows: np.ndarray, shape: ImageShape) -> np.ndarray:
     channels, height, width = shape
     if rows.ndim == 3:
         return rows[:, None]

@@ -13,7 +13,7 @@ from btdsec.attacks.data import arrays, folders, spreadsheet, table
 from btdsec.attacks.data.classes import Classes
 from btdsec.attacks.data.features import Features, describe, holds_features
 from btdsec.attacks.data.folders import File
-from btdsec.attacks.data.images import SUFFIXES, UNREADABLE, Shape, read_image
+from btdsec.attacks.data.images import SUFFIXES, UNREADABLE, ImageShape, read_image
 from btdsec.attacks.data.settings import DataSettings
 from btdsec.attacks.notes import Notes, some
 from btdsec.attacks.progress import progress
@@ -60,7 +60,7 @@ class Listing:
             advice = "To use the binary's own answers, set data.ignore_labels=true; if it is no classifier, network=."
             raise InputError(f"{cause} {advice}") from cause
 
-    def read(self, shape: Shape, seed: int, notes: Notes) -> Dataset:
+    def read(self, shape: ImageShape, seed: int, notes: Notes) -> Dataset:
         wanted = min(self.settings.limit or len(self.sources), len(self.sources))
         if wanted * np.prod(shape) > MAX_VALUES:
             raise LimitError(f"The limit is {MAX_VALUES // np.prod(shape)} images of this size. Lower data.limit.")
@@ -81,7 +81,9 @@ class Listing:
         groups = None if self.texts is None else np.array([self.texts[index] for index in chosen])
         return Dataset(images, labels, np.array([self.sources[index] for index in chosen]), groups)
 
-    def _read_files(self, order: list[int], wanted: int, shape: Shape, notes: Notes) -> tuple[list[int], np.ndarray]:
+    def _read_files(
+        self, order: list[int], wanted: int, shape: ImageShape, notes: Notes
+    ) -> tuple[list[int], np.ndarray]:
         images, unreadable = dict[int, np.ndarray](), []
         with progress("Reading images", wanted) as bar:
             for index in order:

@@ -14,7 +14,7 @@ from btdsec.attacks.notes import Notes, some
 from btdsec.conf.schema import number
 from btdsec.tracer.errors import InputError
 
-Shape = tuple[int, ...]
+FeatureShape = tuple[int, ...]
 SMALLEST_SIDE = 8  # of anything that is taken for a grey picture unasked
 DIMMEST = 64  # fractions whose largest lies between 1 and this are measurements, not a dark picture
 
@@ -23,7 +23,7 @@ DIMMEST = 64  # fractions whose largest lies between 1 and this are measurements
 class Features:
     """The features lie along one `axis` of a sample of this `shape`. Along any other, such as time, they repeat."""
 
-    shape: Shape
+    shape: FeatureShape
     axis: int
     names: tuple[str, ...]
     low: tuple[float, ...]
@@ -76,7 +76,7 @@ def holds_features(array: np.ndarray, settings: DataSettings, input_size: int) -
 
 
 def describe(
-    array: np.ndarray, names: list[str] | None, input_shape: Shape, settings: DataSettings, notes: Notes
+    array: np.ndarray, names: list[str] | None, input_shape: FeatureShape, settings: DataSettings, notes: Notes
 ) -> Features:
     """From all rows of the data, and the `data` keys."""
     shape, wanted = (tuple(side for side in each[1:] if side > 1) or (1,) for each in (array.shape, input_shape))
@@ -108,7 +108,7 @@ def describe(
     return Features(shape, axis, tuple(names), tuple(low), tuple(high), tuple(budget), whole)
 
 
-def _feature_axis(shape: Shape, settings: DataSettings, notes: Notes) -> int:
+def _feature_axis(shape: FeatureShape, settings: DataSettings, notes: Notes) -> int:
     if settings.feature_axis is not None:
         if not -len(shape) <= settings.feature_axis < len(shape):
             raise InputError(f"data.feature_axis={settings.feature_axis} is no axis of {list(shape)}. Count from 0.")

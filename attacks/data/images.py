@@ -17,10 +17,10 @@ from btdsec.tracer.errors import InputError
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm"}
 UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError, zipfile.BadZipFile, zlib.error)
-Shape = tuple[int, int, int]
+ImageShape = tuple[int, int, int]
 
 
-def read_image(path: File, shape: Shape, settings: DataSettings) -> np.ndarray:
+def read_image(path: File, shape: ImageShape, settings: DataSettings) -> np.ndarray:
     with warnings.catch_warnings(action="ignore"), path.open("rb") as stream:
         image = ImageOps.exif_transpose(Image.open(stream, formats=FORMATS))
     if image.mode.startswith("I"):  # Pillow's own conversion of 16-bit grey clips at 255
@@ -31,7 +31,7 @@ def read_image(path: File, shape: Shape, settings: DataSettings) -> np.ndarray:
     return fitted(image, shape, settings)
 
 
-def fitted(image: Image.Image, shape: Shape, settings: DataSettings) -> np.ndarray:
+def fitted(image: Image.Image, shape: ImageShape, settings: DataSettings) -> np.ndarray:
     channels, height, width = shape
     if channels not in (1, 3):
         raise InputError(f"The network takes {channels} channels. Give data.path an array of shape [N,{channels},...].")

@@ -16,10 +16,10 @@ from btdsec.attacks.notes import Notes
 from btdsec.attacks.rates import Rate
 from btdsec.tracer.errors import InputError
 
-Moments = tuple[tuple[float, ...], tuple[float, ...]]
-PLAIN: Moments = ((0.0,), (1.0,))
-CENTRED: Moments = ((0.5,), (0.5,))
-IMAGENET: Moments = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+MeanAndStd = tuple[tuple[float, ...], tuple[float, ...]]
+PLAIN: MeanAndStd = ((0.0,), (1.0,))
+CENTRED: MeanAndStd = ((0.5,), (0.5,))
+IMAGENET: MeanAndStd = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 USUAL = {
     1: [PLAIN, CENTRED, ((0.1307,), (0.3081,))],  # the last is MNIST's
     3: [PLAIN, CENTRED, IMAGENET],

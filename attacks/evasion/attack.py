@@ -25,7 +25,7 @@ from btdsec.attacks.verdicts import paired_p
 
 
 @dataclass(frozen=True)
-class Proposal:
+class Candidates:
     candidates: np.ndarray  # for the first inputs of a trial, if time ran out
     seconds: float
     queries: int
@@ -74,7 +74,7 @@ class Evasion:
 
     def propose(
         self, setup: Setup, trial: Trial, budget: Budget, stand_in: tuple[Model, Network] | None = None
-    ) -> Proposal:
+    ) -> Candidates:
         """`stand_in` is attacked in place of the recovered network."""
         started, victim, queries = time.perf_counter(), setup.victim, setup.victim.queries
         if not len(trial.clean):
@@ -84,9 +84,9 @@ class Evasion:
             candidates = from_gradients(self.recipe, model, network, trial, budget, setup.overdue)
         else:
             candidates = from_queries(self.recipe, victim, trial, budget, setup.overdue)
-        return Proposal(candidates, time.perf_counter() - started, victim.queries - queries)
+        return Candidates(candidates, time.perf_counter() - started, victim.queries - queries)
 
-    def conclude(self, setup: Setup, trial: Trial, budget: Budget, proposal: Proposal) -> Outcome:
+    def conclude(self, setup: Setup, trial: Trial, budget: Budget, proposal: Candidates) -> Outcome:
         victim, network = setup.victim, setup.victim.network
         measurement = measure(victim, trial, proposal.candidates, budget, setup.seed, setup.model, setup.jpeg)
         details = {

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from btdsec.attacks.budget import Budget
-from btdsec.attacks.evasion.attack import Evasion, Proposal
+from btdsec.attacks.evasion.attack import Candidates, Evasion
 from btdsec.attacks.evasion.recipe import Recipe
 from btdsec.attacks.measurement import Trial, select, successes
 from btdsec.attacks.models import Model
@@ -100,9 +100,9 @@ class Comparison:
             trial = trial.only(np.flatnonzero(~easy))
         return trial.only(np.arange(len(trial.clean))[: self.inputs])
 
-    def _proposals(self, setup: Setup, trial: Trial, budget: Budget) -> dict[str, Proposal]:
+    def _proposals(self, setup: Setup, trial: Trial, budget: Budget) -> dict[str, Candidates]:
         noise = budget.noise(trial.clean, trial.clean, np.random.default_rng(setup.seed))
-        proposals = {"noise": Proposal(noise, 0.0, 0)}
+        proposals = {"noise": Candidates(noise, 0.0, 0)}
         if setup.reference is not None and isinstance(network := setup.victim.network, Classifier):
             # Success on the surrogate says little of the binary, so stopping there would only weaken this baseline.
             thorough = Evasion(replace(self.gradient.recipe, margin=None))
@@ -113,7 +113,7 @@ class Comparison:
         return proposals
 
 
-def _row(setup: Setup, trial: Trial, budget: Budget, method: str, proposal: Proposal) -> dict[str, Any]:
+def _row(setup: Setup, trial: Trial, budget: Budget, method: str, proposal: Candidates) -> dict[str, Any]:
     rate = Rate.of(successes(setup.victim, trial, proposal.candidates, budget, method))
     return {
         "method": method,

@@ -54,7 +54,7 @@ class Anchors:
 
 
 @dataclass(frozen=True)
-class Table:
+class AnchorTable:
     """One output, with a row for each anchor or for each cell of a grid."""
 
     output: int
@@ -70,21 +70,21 @@ class Table:
         return self.positions.shape[1]
 
 
-def tables(ends: Ends, size: Size) -> list[Table]:
+def tables(ends: Ends, size: Size) -> list[AnchorTable]:
     found = []
     for output, positions in enumerate(ends.positions):
         if positions.ndim == 4 and class_axis(positions.shape[1:], size) == 2:  # [anchors, rows, columns, fields]
             positions = np.concatenate(list(positions), 2)
         if positions.ndim == 3 and (axis := class_axis(positions.shape, size)) is not None:
             cells = np.moveaxis(positions, axis, 2)
-            found.append(Table(output, cells.reshape(-1, cells.shape[2]), (cells.shape[0], cells.shape[1])))
+            found.append(AnchorTable(output, cells.reshape(-1, cells.shape[2]), (cells.shape[0], cells.shape[1])))
         elif positions.squeeze().ndim in (1, 2):
             rows = positions.reshape(positions.squeeze().shape[0], -1)
-            found.append(Table(output, rows if len(rows) >= rows.shape[1] else rows.T, None))
+            found.append(AnchorTable(output, rows if len(rows) >= rows.shape[1] else rows.T, None))
     return found
 
 
-def class_scores(ends: Ends, table: Table, per_row: int) -> Anchors:
+def class_scores(ends: Ends, table: AnchorTable, per_row: int) -> Anchors:
     """The scores in a table with `per_row` anchors to a row, whose columns run by anchor or by class."""
     logits, classes = not ends.probability[table.positions].all(), table.columns // per_row
     by_anchor = table.positions.reshape(-1, classes)

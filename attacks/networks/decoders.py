@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from btdsec.attacks.networks.anchors import Anchors, Boxes, Size, Table, class_scores, joined, tables
+from btdsec.attacks.networks.anchors import Anchors, AnchorTable, Boxes, Size, class_scores, joined, tables
 from btdsec.attacks.networks.ends import Ends
 
 Levels = dict[int, Sequence[float]]  # for each stride, the sides of the square anchors at a cell
@@ -116,7 +116,7 @@ def _yolo_list(ends: Ends, rows: np.ndarray, cells: np.ndarray, has_objectness: 
     return Anchors(rows[:, 4 + has_objectness :], objectness=objectness, boxes=boxes)
 
 
-def _scores_and_boxes(ends: Ends, level: list[Table]) -> tuple[Table, Table] | None:
+def _scores_and_boxes(ends: Ends, level: list[AnchorTable]) -> tuple[AnchorTable, AnchorTable] | None:
     """Among tables of one grid. Landmarks and the like may lie beside the two."""
     if len({table.rows for table in level}) != 1:
         return None
@@ -152,7 +152,7 @@ def _listed_boxes(ends: Ends, offsets: np.ndarray, size: Size) -> Boxes | None:
     return None if priors is None else lambda values: _from_offsets(values[offsets], priors, SSD_VARIANCES)
 
 
-def _stride(table: Table, size: Size) -> int:
+def _stride(table: AnchorTable, size: Size) -> int:
     return 2 ** round(math.log2(size[0] / (table.grid or size)[0]))
 
 

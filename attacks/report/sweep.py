@@ -9,10 +9,10 @@ from btdsec.attacks.report.page import templates
 from btdsec.attacks.report.plots import Point, success_plot
 from btdsec.attacks.report.tables import write_csv
 
-Job = tuple[dict[str, str], dict[str, Any] | None]  # the swept values, and the report if the job finished
+SweepJob = tuple[dict[str, str], dict[str, Any] | None]  # the swept values, and the report if the job finished
 
 
-def write_summary(folder: Path, jobs: list[Job]) -> str:
+def write_summary(folder: Path, jobs: list[SweepJob]) -> str:
     """Returns the table as text."""
     rows = [{"job": number, **values, **_figures(report)} for number, (values, report) in enumerate(jobs)]
     headings = list(dict.fromkeys(heading for row in rows for heading in row))
@@ -43,7 +43,7 @@ def _figures(report: dict[str, Any] | None) -> dict[str, Any]:
     return {"verdict": attack["verdict"], **counts, **figures, "seconds": round(attack["seconds"], 1)}
 
 
-def _plot(jobs: list[Job]) -> bytes:
+def _plot(jobs: list[SweepJob]) -> bytes:
     """Across is eps if it was swept, or else the first swept key. Each mix of the other keys is one line."""
     keys = list(jobs[0][0])
     across = "attack.eps" if "attack.eps" in keys else next(iter(keys), "job")

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 from btdsec.assessment.commands import attack_command
-from btdsec.assessment.series import Series, Trial
+from btdsec.assessment.findings import Record
+from btdsec.assessment.series import Attempt, Series
 from btdsec.attacks.catalogue import attack_keys
-from btdsec.cli.publish import publish
-from btdsec.cli.settings import Settings
+from btdsec.tasks.publish import publish
+from btdsec.tasks.settings import Settings
 
 FOLDER = "attacks"
-Record = dict[str, Any]
 
 
 def written(stage: Path, settings: Settings, target: Record, series: Series) -> Record:
@@ -56,14 +55,14 @@ def assumptions_of(plan: list[Series]) -> list[Record]:
     return list(found.values())
 
 
-def _repeat(settings: Settings, series: Series, trial: Trial) -> Record:
+def _repeat(settings: Settings, series: Series, trial: Attempt) -> Record:
     keys, data = attack_keys(series.name, trial.keys), replace(settings.data, limit=trial.limit)
     config = asdict(replace(settings, task="attack", attack=dict(keys), goal=series.goal, data=data, fail_on=None))
     del config["overrides"]
     return {"command": attack_command(settings, series.name, series.goal, trial.limit, trial.keys), "config": config}
 
 
-def _point(trial: Trial) -> Record:
+def _point(trial: Attempt) -> Record:
     rates = trial.summary["rates"]
     facts = {"eps": trial.eps, "verdict": trial.summary["verdict"], "severity": trial.severity}
     return facts | {"binary": rates["binary"], "noise": rates.get("noise")}

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from btdsec.assessment.clock import Clock
 from btdsec.assessment.effort import Costs
-from btdsec.assessment.series import Series, Trial
+from btdsec.assessment.series import Attempt, Series
 from btdsec.attacks.report.plots import eps_text
 from btdsec.tracer.errors import BtdsecError
 
@@ -61,7 +61,7 @@ class Campaign:
         except BtdsecError as cause:
             series.failure = outcome = str(cause)
         else:
-            series.add(Trial(keys, limit, result.summary, time.monotonic() - started), result)
+            series.add(Attempt(keys, limit, result.summary, time.monotonic() - started), result)
             rate = result.summary["rates"]["binary"]
             outcome = f"{rate['count']} of {rate['total']} on the binary, {result.summary['verdict']}"
         log.info("[%.0f of %g s] %s: %s", self.clock.used, self.clock.seconds, what, outcome)

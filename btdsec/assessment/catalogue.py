@@ -27,7 +27,7 @@ Mitigation = tuple[str, str | None]  # advice, and its id in ATLAS
 
 
 @dataclass(frozen=True)
-class Rule:
+class FindingRule:
     description: str
     techniques: tuple[str, ...]
     mitigations: tuple[Mitigation, ...]
@@ -52,13 +52,13 @@ _TRAIN = (
 )
 
 RULES = {
-    "extraction": Rule(
+    "extraction": FindingRule(
         "The network's layers and weights can be recovered from the shipped files.",
         ("AML.T0044", "AML.T0048.004"),
         (_WITHHOLD, ("If it must ship, treat the model as published, and let no secret or defence rest on it.", None)),
         "Stripping symbols, compiling again, or encrypting the weights with a key that ships too.",
     ),
-    "special-case": Rule(
+    "special-case": FindingRule(
         "The code treats some inputs or elements unlike the rest, as a hidden trigger does.",
         ("AML.T0018.001", "AML.T0043.004"),
         (
@@ -67,14 +67,14 @@ RULES = {
         ),
         "Testing on ordinary inputs, which may never meet the condition.",
     ),
-    "white-box-evasion": Rule(
+    "white-box-evasion": FindingRule(
         "Small changes to an input, computed on the extracted model, mislead the binary.",
         ("AML.T0043.000", "AML.T0015"),
         (_WITHHOLD, _TRAIN),
         "Limiting queries or hiding scores, as the attacker works on a copy.",
         "Crafted inputs",
     ),
-    "query-evasion": Rule(
+    "query-evasion": FindingRule(
         "Small changes to an input, found by querying alone, mislead the binary.",
         ("AML.T0043.001", "AML.T0015"),
         (
@@ -85,14 +85,14 @@ RULES = {
         "Protecting the file, which this attack never reads.",
         "Queries alone",
     ),
-    "patch": Rule(
+    "patch": FindingRule(
         "One patch, computed on the extracted model, misleads the binary on many inputs.",
         ("AML.T0043.000", "AML.T0015"),
         (_WITHHOLD, ("Confirm a decision with a second view or another kind of sensor.", "AML.M0009"), _TRAIN),
         "Filters against faint noise, as a patch is not faint.",
         "One patch",
     ),
-    "inversion": Rule(
+    "inversion": FindingRule(
         "Images of the network's classes can be drawn from its weights, with no data.",
         ("AML.T0024.001",),
         (_WITHHOLD, ("Ship no model whose classes must stay secret.", None)),

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from btdsec.attacks.report.plots import eps_text
-from btdsec.cli.arguments import PATHS, quoted
-from btdsec.cli.settings import Settings
+from btdsec.tasks.keys import PATHS, quoted
+from btdsec.tasks.settings import Settings
 
 _FOR_ATTACKS = ("data", "network", "seed", "device", "judge", "recover")
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from btdsec.assessment.attack_runs import FOLDER
 from btdsec.assessment.extraction import DETAILS
 from btdsec.assessment.task import write_documents
-from btdsec.cli import publish
-from btdsec.cli.arguments import PATHS
-from btdsec.cli.settings import Settings
 from btdsec.run_folder import REPORT, read_report, staged
+from btdsec.tasks import publish
+from btdsec.tasks.keys import PATHS
+from btdsec.tasks.settings import Settings
 from btdsec.tracer.errors import InputError
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import btdsec
-from btdsec.cli.settings import Settings
-from btdsec.cli.tasks import recover, target_path
+from btdsec.tasks.settings import Settings
+from btdsec.tasks.targets import recover, target_path
 from btdsec.tracer.errors import LimitError, SpecialCaseError, StateError, UnsupportedError, VerificationError
 
 if TYPE_CHECKING:

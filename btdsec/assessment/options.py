@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from btdsec.assessment.severity import LEVELS
-from btdsec.cli.settings import Settings
 from btdsec.conf.schema import build, number, one_of, within
+from btdsec.tasks.settings import Settings
 from btdsec.tracer.errors import InputError
 
 MAX_BUDGETS = 16

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Any
 
 import jinja2
 from markupsafe import Markup
 
 from btdsec.assessment import severity
 from btdsec.assessment.catalogue import ATLAS_URL, ATLAS_VERSION
+from btdsec.assessment.findings import Record
 from btdsec.attacks.report.plots import eps_text
 from btdsec.run_folder import read_report
 
 EXAMPLES, IMAGES = 2, 16  # shown for an evasion, and for an inversion
 BAR_WIDTH = 1000
-Record = dict[str, Any]
 
 
 def page(folder: Path, report: Record) -> str:

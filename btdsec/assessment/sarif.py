@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import uuid
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
 from btdsec.assessment.catalogue import ATLAS_URL, ATLAS_VERSION, RULES
+from btdsec.assessment.findings import Record
 
 FILE = "findings.sarif"
 SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
@@ -23,7 +23,6 @@ LEVELS = {
 # A reader finds a taxonomy by its guid, and takes a reference without one to mean the tool's own.
 TAXONOMY = {"name": "MITRE ATLAS", "guid": str(uuid.uuid5(uuid.NAMESPACE_URL, ATLAS_URL))}
 MAX_LOCATIONS = 100
-Record = dict[str, Any]
 
 
 def sarif(report: Record) -> Record:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Trial:
+class Attempt:
     """One run of one attack."""
 
     keys: dict[str, Any]  # under `attack.`
@@ -42,8 +42,8 @@ class Series:
     name: str
     goal: str | None
     budgets: tuple[float | None, ...]  # in the order of trial; a lone None for an attack that has no budget
-    trials: list[Trial] = field(default_factory=list)
-    shown: tuple[Trial, Result] | None = None  # examples are large, so only one trial's are kept
+    trials: list[Attempt] = field(default_factory=list)
+    shown: tuple[Attempt, Result] | None = None  # examples are large, so only one trial's are kept
     failure: str | None = None
 
     @staticmethod
@@ -66,7 +66,7 @@ class Series:
         enough, tried = min((trial.eps or 0 for trial in won), default=1), {trial.eps for trial in self.trials}
         return [] if self.failure else [eps for eps in self.budgets if eps not in tried and (eps or 0) <= enough]
 
-    def add(self, trial: Trial, result: Result) -> None:
+    def add(self, trial: Attempt, result: Result) -> None:
         self.trials.append(trial)
         if self.shown is None or trial.weight > self.shown[0].weight:
             self.shown = trial, result

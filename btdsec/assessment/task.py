@@ -7,7 +7,6 @@ from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from btdsec.assessment import attack_runs, sarif
 from btdsec.assessment.campaign import Campaign
@@ -15,19 +14,18 @@ from btdsec.assessment.clock import Clock
 from btdsec.assessment.commands import decompile_command, short
 from btdsec.assessment.effort import Costs, gradient_seconds
 from btdsec.assessment.extraction import DETAILS, Extraction, extract
-from btdsec.assessment.findings import findings_of, summary_of, tally
+from btdsec.assessment.findings import Record, findings_of, summary_of, tally
 from btdsec.assessment.options import Options, given_keys
 from btdsec.assessment.page import page
 from btdsec.assessment.series import Series
 from btdsec.attacks.engagement import Engagement
-from btdsec.cli.assess import CROPS, first_look
-from btdsec.cli.settings import Settings
-from btdsec.cli.tasks import with_demo
 from btdsec.report import stamped, write_json, write_report
 from btdsec.run_folder import staged
+from btdsec.tasks.attack import CROPS, first_look
+from btdsec.tasks.settings import Settings
+from btdsec.tasks.targets import with_demo
 from btdsec.tracer.errors import BtdsecError
 
-Record = dict[str, Any]
 NO_DATA = "Changed inputs: no test data was given (data.path)."
 STATEFUL = (
     "The binary's outputs depend on its earlier calls, so the attacks' figures may change with the order of inputs."

@@ -35,12 +35,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _dispatch(command: Command) -> int:
     require_linux()
-    from btdsec.cli import settings, sweep, tasks
+    from btdsec.cli import dispatch, sweep
+    from btdsec.tasks import settings
 
     if command.show_config:
         print(settings.as_yaml(command.overrides), end="")
         return 0
-    return sweep.run(command.overrides) if command.multirun else tasks.run(settings.compose(command.overrides))
+    return sweep.run(command.overrides) if command.multirun else dispatch.run(settings.compose(command.overrides))
 
 
 def _explain(error: Exception) -> str:

@@ -9,20 +9,10 @@ import re
 from dataclasses import dataclass
 from typing import NoReturn
 
+from btdsec.tasks.keys import PATHS, TASKS, quoted
 from btdsec.tracer.errors import InputError
 
-# The keys that the words after each task stand for.
-TASKS = {
-    "assess": ("target.path",),
-    "inspect": ("target.path",),
-    "decompile": ("target.path",),
-    "attack": ("target.path",),
-    "replay": ("run", "target.path"),
-    "recompile": ("target.path",),
-    "export": ("run",),
-}
 GROUPS = ("attack", "demo", "experiment", "network")
-PATHS = ("output_dir", "run", "target.path", "target.graph", "target.weights", "data.path", "data.labels")
 OVERRIDE = re.compile(r"(?P<prefix>\+{0,2})(?P<key>[A-Za-z_][\w.@/-]*)=(?P<value>.*)", re.DOTALL | re.ASCII)
 
 USAGE = """\
@@ -77,13 +67,6 @@ def parse(argv: list[str]) -> Command:
     if options.config_dir:
         overrides.append(_search_path(options.config_dir))
     return Command(tuple(overrides), options.multirun, options.cfg is not None)
-
-
-def quoted(text: str) -> str:
-    """`text` as a value that neither Hydra's grammar nor OmegaConf's interpolation changes."""
-    from hydra.core.override_parser.types import Quote, QuotedString
-
-    return QuotedString(re.sub(r"(\\*)\$\{", r"\1\1\\${", text), Quote.single).with_quotes()
 
 
 class _Parser(argparse.ArgumentParser):

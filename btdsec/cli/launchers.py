@@ -11,7 +11,7 @@ from unittest.mock import patch
 import hydra
 from omegaconf import OmegaConf
 
-from btdsec.cli.settings import CONFIG_MODULE, plain_errors
+from btdsec.tasks.settings import CONFIG_MODULE, plain_errors
 from btdsec.tracer import linux
 
 # Left alone, both start one job on every core, and each job holds a network and runs threads of its own.

@@ -18,11 +18,11 @@ from omegaconf import DictConfig
 
 from btdsec.assessment.options import Options
 from btdsec.assessment.severity import fails
-from btdsec.cli import launchers, tasks
-from btdsec.cli.arguments import quoted
+from btdsec.cli import dispatch, launchers
 from btdsec.cli.console import say, show_log
-from btdsec.cli.settings import CONFIG_MODULE, Settings, checked, compose, plain_errors
 from btdsec.run_folder import REPORT, check_free, read_report
+from btdsec.tasks.keys import quoted
+from btdsec.tasks.settings import CONFIG_MODULE, Settings, checked, compose, plain_errors
 from btdsec.tracer.errors import InputError, LimitError
 
 MAX_JOBS = 10_000
@@ -52,7 +52,7 @@ def run(overrides: Sequence[str]) -> int:
         finally:
             _sum_up(folder, jobs)
     gated = [(read_report(folder / str(number)), job.fail_on) for number, job in enumerate(settings) if job.fail_on]
-    return tasks.FINDINGS if any(fails(report, least) for report, least in gated) else 0
+    return dispatch.FINDINGS if any(fails(report, least) for report, least in gated) else 0
 
 
 def _job(config: DictConfig) -> None:
@@ -60,7 +60,7 @@ def _job(config: DictConfig) -> None:
     folder = Path(job.runtime.output_dir)
     overrides = [*job.overrides.task, *(word for word in job.overrides.hydra if word.startswith("hydra.searchpath="))]
     with show_log():  # this may be another process, or another machine
-        tasks.run(replace(checked(config, overrides), output_dir=str(folder)), shared=folder.parent / SHARED)
+        dispatch.run(replace(checked(config, overrides), output_dir=str(folder)), shared=folder.parent / SHARED)
 
 
 def _expand(overrides: Sequence[str]) -> list[tuple[str, ...]]:
@@ -88,7 +88,7 @@ def _check(jobs: list[Settings], folder: Path) -> None:
         if job.task == "inspect":
             raise InputError("inspect writes nothing that a sweep could sum up. Run it on each file.")
         if job.task == "attack":
-            from btdsec.cli.assess import planned
+            from btdsec.tasks.attack import planned
 
             planned(job)
         elif job.task == "assess":

@@ -21,7 +21,7 @@ _MAX_OPERATORS = 60
 _ZERO = sympy.Integer(0)
 
 
-class Formulas:
+class KernelFormulas:
     """Writes each distinct formula once."""
 
     def __init__(self) -> None:

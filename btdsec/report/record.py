@@ -10,9 +10,9 @@ from btdsec.graph.names import name_tensors
 from btdsec.graph.ops import is_constant, variables
 from btdsec.graph.windows import Window
 from btdsec.raising.result import Raised
-from btdsec.report.formula import Formulas
+from btdsec.report.formula import KernelFormulas
 from btdsec.tracer.errors import SpecialCaseError
-from btdsec.tracer.runners import INDEPENDENT_RUNNERS
+from btdsec.tracer.runners.base import INDEPENDENT_RUNNERS
 from btdsec.verification import Verification, cut_kernels
 
 
@@ -40,7 +40,7 @@ def describe_stored(raised: Raised) -> list[dict[str, Any]]:
 
 
 def describe_kernels(raised: Raised) -> list[dict[str, Any]]:
-    formulas, rows = Formulas(), []
+    formulas, rows = KernelFormulas(), []
     for kernel, cut in zip(raised.kernels, cut_kernels(raised), strict=True):
         own = [] if kernel.failure else in_order(cut.graph.outputs, cut.graph.inputs)
         rows.append(

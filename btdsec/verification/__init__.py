@@ -12,10 +12,11 @@ import numpy as np
 
 from btdsec.graph.ir import Graph, Tensor, in_order
 from btdsec.graph.runtime import Session, evaluate
-from btdsec.raising.result import Kernel, Placed, Raised
+from btdsec.raising.layouts.placed import Placed
+from btdsec.raising.result import Kernel, Raised
 from btdsec.tracer.errors import SpecialCaseError, StateError
 from btdsec.verification.observations import Observation
-from btdsec.verification.tolerance import Difference, Function, compare, is_constant, logarithm, sensitivity
+from btdsec.verification.tolerance import ArrayFunction, Difference, compare, is_constant, logarithm, sensitivity
 
 Differences = tuple[Difference, ...]
 MEANINGFUL = 0.05  # of the signal: on some input the error must be smaller, whatever rounding excuses
@@ -113,7 +114,7 @@ def answers_alike(observations: Sequence[Observation]) -> bool:
     return is_constant([np.concatenate(run.outputs) for run in _runs(observations)])
 
 
-def check_network(graph: Graph, observations: Sequence[Observation], build: Function | None = None) -> Differences:
+def check_network(graph: Graph, observations: Sequence[Observation], build: ArrayFunction | None = None) -> Differences:
     """All inputs go through as one batch, which also tries the batch axis.
 
     `build` is another form of the graph, run on one input at a time, to check in the graph's place.

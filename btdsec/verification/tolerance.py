@@ -17,7 +17,7 @@ _ROUNDING = 4e-6  # of an element's own size
 _JITTER, _JITTER_DRAWS, _JITTER_MARGIN = 4e-6, 4, 4
 _FLOOR = 1e-30  # some binaries flush denormals, and some clamp the argument of exp
 
-Function = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
+ArrayFunction = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def compare(
     return Difference(name, float(error.max()), float((error / scale).max()), passed, expected.size)
 
 
-def sensitivity(function: Function, inputs: Sequence[np.ndarray], output: int) -> float:
+def sensitivity(function: ArrayFunction, inputs: Sequence[np.ndarray], output: int) -> float:
     """The most that an element of an output moves when the last bits of the inputs change."""
     rng, centre, moved = np.random.default_rng(0), function(inputs)[output], 0.0
     for _ in range(_JITTER_DRAWS):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -15,10 +17,10 @@ from btdsec.tracer.formats.iree import module as iree_module
 from btdsec.tracer.formats.iree import program as iree
 from btdsec.tracer.formats.objects import is_object, load_objects
 from btdsec.tracer.formats.quantised import refuse_quantised_tensors
-from btdsec.tracer.formats.reader import map_file, starts_with
 from btdsec.tracer.formats.startup import started
 from btdsec.tracer.formats.tvm import executable, relax, relay
 from btdsec.tracer.program import Program
+from btdsec.tracer.reader import map_file, starts_with
 from btdsec.tracer.target import Target
 
 __all__ = ["load"]
@@ -34,7 +36,7 @@ OTHER_FILES = {
 
 
 def load(target: Target) -> Program:
-    program = _by_content(target, map_file(target.path))
+    program = _unpacked(target, map_file(target.path))
     refuse_quantised_tensors(program)
     if not (program.calls and program.inputs and program.outputs):
         raise UnsupportedError(f"{target.path} holds no neural network: its graph computes nothing from an input.")
@@ -45,27 +47,35 @@ def load(target: Target) -> Program:
     return program
 
 
-def _by_content(target: Target, data: np.ndarray) -> Program:
-    if iree_module.claims(data):
-        _refuse_keys(target, "an IREE module", "setup", "call")
-        return iree.load(target, data)
-    if is_object(data):
-        return _function(load_objects(target.path, data), target)
-    if not starts_with(data, MAGIC):
-        unknown = "not an ELF file or an IREE module. Name the compiled binary"
-        what = next((what for magic, what in OTHER_FILES.items() if starts_with(data, magic)), unknown)
-        raise UnsupportedError(f"{target.path} is {what}.")
+def _unpacked(target: Target, data: np.ndarray) -> Program:
+    for claims, read in CONTAINERS:
+        if claims(data):
+            return read(target, data)
+    unknown = "not an ELF file or an IREE module. Name the compiled binary"
+    what = next((what for magic, what in OTHER_FILES.items() if starts_with(data, magic)), unknown)
+    raise UnsupportedError(f"{target.path} is {what}.")
+
+
+def _iree(target: Target, data: np.ndarray) -> Program:
+    _refuse_keys(target, "an IREE module", "setup", "call")
+    return iree.load(target, data)
+
+
+def _objects(target: Target, data: np.ndarray) -> Program:
+    return _function(load_objects(target.path, data), target)
+
+
+def _elf(target: Target, data: np.ndarray) -> Program:
     elf = load_elf(target.path, data)
     if executable.claims(elf):
         elf = executable.with_registered_symbols(elf)
-    for graph in (relax, relay):
-        if graph.claims(elf):
-            _refuse_keys(target, "a TVM model", "call", *["setup"] * (elf.kind != "library"))
-            elf = started(elf, target.setup or ()) if elf.kind == "library" else elf
-            return _linked(graph.load(elf, target), elf)
-    if elf.kind == "firmware":
-        return firmware.load(elf, target)
-    return _executable(elf, target) if elf.kind == "executable" else _function(elf, target)
+    return next(read for claims, read in MODEL_FORMATS if claims(elf))(elf, target)
+
+
+def _tvm(read: Callable[[Elf, Target], Program], elf: Elf, target: Target) -> Program:
+    _refuse_keys(target, "a TVM model", "call", *["setup"] * (elf.kind != "library"))
+    elf = started(elf, target.setup or ()) if elf.kind == "library" else elf
+    return _linked(read(elf, target), elf)
 
 
 def _refuse_keys(target: Target, what: str, *keys: str) -> None:
@@ -105,3 +115,18 @@ def _executable(elf: Elf, target: Target) -> Program:
         if whole:
             return standalone.load(elf, target)
         raise type(cause)(f"{cause} To run the whole program, give target.args; [] stands for none.") from cause
+
+
+# Each row is a quick test, and the reader for what passes it. The first that claims a file gets it.
+CONTAINERS: list[tuple[Callable[[np.ndarray], bool], Callable[[Target, np.ndarray], Program]]] = [
+    (iree_module.claims, _iree),
+    (is_object, _objects),
+    (partial(starts_with, magic=MAGIC), _elf),
+]
+MODEL_FORMATS: list[tuple[Callable[[Elf], bool], Callable[[Elf, Target], Program]]] = [
+    (relax.claims, partial(_tvm, relax.load)),
+    (relay.claims, partial(_tvm, relay.load)),
+    (lambda elf: elf.kind == "firmware", firmware.load),
+    (lambda elf: elf.kind == "executable", _executable),
+    (lambda _: True, _function),
+]

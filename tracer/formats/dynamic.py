@@ -13,21 +13,16 @@ import numpy as np
 from elftools.common.construct_utils import SLEB128
 
 from btdsec.tracer import limits
+from btdsec.tracer.architectures import ARCHITECTURES
 from btdsec.tracer.program import Isa
 
-# What each type asks for. "slot" is the address of a symbol, and "call" the same for one that is surely a function.
-KINDS: dict[Isa, dict[int, str]] = {
-    "x86-64": {1: "absolute", 5: "copy", 6: "slot", 7: "call", 8: "relative", 37: "indirect"},
-    "aarch64": {257: "absolute", 1024: "copy", 1025: "slot", 1026: "call", 1027: "relative", 1032: "indirect"},
-    "arm": {2: "absolute", 20: "copy", 21: "slot", 22: "call", 23: "relative", 160: "indirect"},
-}
 SAME_INFO, SAME_STRIDE, SAME_ADDEND, HAS_ADDENDS = 1, 2, 4, 8  # of a packed group
 DT_RELA = 7
 
 
 class Relocation(NamedTuple):
     offset: int
-    kind: str  # from KINDS, or "unknown"
+    kind: str  # as its architecture names it, or "unknown"
     symbol: int
     addend: int | None  # None: the place itself holds it
 
@@ -52,7 +47,7 @@ def relocations(isa: Isa, width: int, tags: dict[Any, int], read: Callable[[int,
 
 def decoded(isa: Isa, width: int, rows: list[tuple[int, int, int | None]]) -> list[Relocation]:
     """From rows of an offset, the word that holds a symbol and a type, and an addend."""
-    split, kinds = 1 << (32 if width == 8 else 8), KINDS[isa]
+    split, kinds = 1 << (32 if width == 8 else 8), ARCHITECTURES[isa].relocations
     used = (row for row in rows if row[1] % split)  # type 0 asks for nothing
     return [Relocation(at, kinds.get(info % split, "unknown"), info // split, addend) for at, info, addend in used]
 

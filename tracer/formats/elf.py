@@ -11,18 +11,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from btdsec.tracer import limits
+from btdsec.tracer.architectures import ARCHITECTURES
+from btdsec.tracer.companions import head_of
 from btdsec.tracer.errors import InputError
-from btdsec.tracer.formats.companions import head_of
 from btdsec.tracer.formats.dynamic import Relocation
-from btdsec.tracer.formats.elf_file import MAGIC, is_soft_float, parsed
-from btdsec.tracer.formats.elf_module import Module
+from btdsec.tracer.formats.elf_file import MAGIC, is_soft_float, isa_of, parsed
+from btdsec.tracer.formats.elf_module import ElfModule
 from btdsec.tracer.formats.imports import IMMATERIAL, Imports, unresolved
-from btdsec.tracer.formats.reader import map_file
 from btdsec.tracer.memory import GAP, align
-from btdsec.tracer.program import Image, Isa, Linkage, Unknown
+from btdsec.tracer.program import Image, Linkage, Unknown
+from btdsec.tracer.reader import map_file
 from btdsec.tracer.runners.libc import is_served
 
-BASES: dict[Isa, int] = {"x86-64": 1 << 36, "aarch64": 1 << 36, "arm": 0x1000_0000}
 IFUNC = "STT_LOOS"  # pyelftools' name for STT_GNU_IFUNC
 # These need an operating system. btdsec supplies what kernels use of them, even where a vendor ships copies.
 RUNTIMES = re.compile(r"ld-|lib(c|m|mvec|dl|rt|pthread|gcc_s|g?omp|stdc\+\+|c\+\+\w*|tvm\w*)[.-]")
@@ -58,7 +58,7 @@ class Elf:
 class Loader:
     """`modules` are the file and then its libraries, in the order in which a symbol is looked up."""
 
-    def __init__(self, modules: list[Module]) -> None:
+    def __init__(self, modules: list[ElfModule]) -> None:
         self.modules, self.main = modules, modules[0]
         self.imports = Imports(max(module.end for module in modules))
         self.indirect: list[Indirect] = []
@@ -98,12 +98,12 @@ class Loader:
             Linkage(main.path, tuple(module.path for module in self.modules[1:]), {}, tuple(provided)),
         )
 
-    def _dependencies_first(self, module: Module, seen: set[Module]) -> list[Module]:
+    def _dependencies_first(self, module: ElfModule, seen: set[ElfModule]) -> list[ElfModule]:
         seen.add(module)
         needed = (other for other in reversed(self.modules) if other.path.name in module.needed and other not in seen)
         return [*(found for other in needed for found in self._dependencies_first(other, seen)), module]
 
-    def _relocate(self, module: Module, row: Relocation, is_function: bool) -> None:
+    def _relocate(self, module: ElfModule, row: Relocation, is_function: bool) -> None:
         place = module.base + row.offset
         if row.kind == "copy":
             self._copy(place, module.dynamic.get_symbol(row.symbol))
@@ -122,7 +122,7 @@ class Loader:
             module.store(place, address + addend)
             self.indirect += [Indirect(place, address, addend)] * is_resolver
 
-    def _resolve(self, module: Module, symbol: Any, is_function: bool) -> tuple[int, bool]:
+    def _resolve(self, module: ElfModule, symbol: Any, is_function: bool) -> tuple[int, bool]:
         """A symbol's address, and whether a resolver lies there."""
         own = symbol["st_shndx"] != "SHN_UNDEF"
         owner = next((other for other in self.modules if symbol.name in other.exported), None)
@@ -153,7 +153,7 @@ def load_elf(path: Path, data: np.ndarray, *, alone: bool = False) -> Elf:
     """Unless it is loaded `alone`, the libraries that it names are taken from its folder, where they lie there."""
     with ExitStack() as stack:
         file = stack.enter_context(parsed(path, data))
-        modules = [Module(path, data, file, BASES["arm" if file.elfclass == 32 else "x86-64"])]
+        modules = [ElfModule(path, data, file, ARCHITECTURES[isa_of(path, file)].addresses.start)]
         for module in modules:  # breadth first, as it grows
             for name in () if alone else module.needed:
                 sibling = path.parent / name
@@ -164,10 +164,12 @@ def load_elf(path: Path, data: np.ndarray, *, alone: bool = False) -> Elf:
         return Loader(modules).load()
 
 
-def _sibling(path: Path, modules: list[Module]) -> list[Module]:
+def _sibling(path: Path, modules: list[ElfModule]) -> list[ElfModule]:
     """As a loader does, this passes over a library for another processor."""
     data, main = map_file(path), modules[0]
     with parsed(path, data) as file:
         if (file["e_machine"], file.elfclass, file["e_type"]) != (main.file["e_machine"], main.file.elfclass, "ET_DYN"):
             return []
-        return [Module(path, data, file, max(align(modules[-1].end, GAP) + GAP, BASES[main.isa]))]
+        return [
+            ElfModule(path, data, file, max(align(modules[-1].end, GAP) + GAP, ARCHITECTURES[main.isa].addresses.start))
+        ]

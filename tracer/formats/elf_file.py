@@ -17,12 +17,15 @@ from elftools.construct import ConstructError
 from elftools.elf.elffile import ELFFile
 
 from btdsec.tracer import limits
+from btdsec.tracer.architectures import ARCHITECTURES
 from btdsec.tracer.errors import InputError, UnsupportedError
-from btdsec.tracer.formats.reader import printable
 from btdsec.tracer.program import Isa
+from btdsec.tracer.reader import printable
 
 MAGIC = b"\x7fELF"
-ISAS: dict[tuple[str, int], Isa] = {("EM_X86_64", 64): "x86-64", ("EM_AARCH64", 64): "aarch64", ("EM_ARM", 32): "arm"}
+ISAS: dict[tuple[str, int], Isa] = {
+    (each.elf_machine, 8 * each.pointer_size): isa for isa, each in ARCHITECTURES.items()
+}
 SOFT_FLOAT, HARD_FLOAT = 0x200, 0x400
 # pyelftools trusts the file, so damage surfaces as almost any built-in error.
 PARSE_ERRORS = (

@@ -10,17 +10,18 @@ from typing import Any
 import numpy as np
 
 from btdsec.tracer import limits
+from btdsec.tracer.architectures import pointer_size
 from btdsec.tracer.errors import UnsupportedError
 from btdsec.tracer.formats import dynamic
 from btdsec.tracer.formats.elf_file import bounded, contents, isa_of
-from btdsec.tracer.memory import pointer_size, segment_at
+from btdsec.tracer.memory import segment_at
 from btdsec.tracer.program import RESERVED, Segment
 
 EXECUTE, WRITE = 1, 2
 ALLOCATED = 2  # among a section's flags
 
 
-class Module:
+class ElfModule:
     def __init__(self, path: Path, data: np.ndarray, file: Any, base: int) -> None:
         """`base` is used only if the file can lie anywhere."""
         self.path, self.data, self.file, self.isa = path, data, file, isa_of(path, file)

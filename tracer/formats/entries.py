@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 
+from btdsec.tracer.architectures import ARCHITECTURES
+from btdsec.tracer.disassembly import explore
 from btdsec.tracer.errors import InputError, UnsupportedError
 from btdsec.tracer.formats.elf import Elf
-from btdsec.tracer.formats.reader import printable
-from btdsec.tracer.instructions import explore
 from btdsec.tracer.memory import is_code
+from btdsec.tracer.reader import printable
 
 TRIVIAL = 4  # instructions, as in a function that only returns a constant
 
@@ -24,7 +25,7 @@ def entry_named(elf: Elf, name: str | int, key: str = "target.entry") -> int:
         raise InputError(f"{key}={address - elf.image.base:#x} lies outside the code of {elf.path.name}.")
     # A disassembler shows a Thumb function at an even address.
     thumb = address + 1 in elf.functions.values() or (elf.kind == "firmware" and elf.entry & 1)
-    return address | bool(elf.image.isa == "arm" and thumb)
+    return address | bool(ARCHITECTURES[elf.image.isa].has_thumb and thumb)
 
 
 def _exported(elf: Elf) -> list[str]:

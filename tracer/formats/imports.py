@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from btdsec.tracer.errors import InputError
-from btdsec.tracer.formats.reader import printable
 from btdsec.tracer.memory import GAP, PAGE, STUB_SIZE, align, zeros
 from btdsec.tracer.program import Image, Isa, Segment, Unknown
+from btdsec.tracer.reader import printable
 
 # The C runtime's variables, whose values decide nothing: streams, which are not printed to, and the stack's canary.
 IMMATERIAL = ("stdin", "stdout", "stderr", "__sF", "__stack_chk_guard", "__libc_single_threaded", "__dso_handle")

@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 
 from btdsec.tracer import limits
+from btdsec.tracer.architectures import pointer_size
 from btdsec.tracer.errors import UnsupportedError
 from btdsec.tracer.formats.elf import Elf
 from btdsec.tracer.formats.elf_file import MAGIC, bounded, contents, is_soft_float, isa_of, parsed
 from btdsec.tracer.formats.imports import Imports
-from btdsec.tracer.formats.reader import Reader, starts_with
-from btdsec.tracer.formats.relocations import RULES, THUMB_BRANCHES, Site
-from btdsec.tracer.memory import PAGE, align, pointer_size
+from btdsec.tracer.formats.relocations import RULES, THUMB_BRANCHES, RelocationSite
+from btdsec.tracer.memory import PAGE, align
 from btdsec.tracer.program import Segment
+from btdsec.tracer.reader import Reader, starts_with
 
 ARCHIVE = b"!<arch>\n"
 BASE = 0x6000_0000  # low enough for 32-bit absolute addresses
@@ -135,7 +136,7 @@ class Linker:
         _put(self.got.data[slot : slot + width], target)
         place = contents(section.data, offset, size)
         old, got = int.from_bytes(place.tobytes(), "little"), self.got.address
-        _put(place, rule(Site(old, target + addend, section.address + offset, got + slot + addend, got)))
+        _put(place, rule(RelocationSite(old, target + addend, section.address + offset, got + slot + addend, got)))
 
 
 def _put(place: np.ndarray, value: int) -> None:

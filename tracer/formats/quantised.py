@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
+from btdsec.tracer.disassembly import FLOAT_PRODUCT, sweep
 from btdsec.tracer.errors import UnsupportedError
-from btdsec.tracer.instructions import FLOAT_PRODUCT, sweep
 from btdsec.tracer.program import Image, Program
 
 # Signed narrow loads, and the products of narrow integers, on any of the ISAs.

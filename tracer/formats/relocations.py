@@ -12,7 +12,7 @@ from typing import NamedTuple
 from btdsec.tracer.program import Isa
 
 
-class Site(NamedTuple):
+class RelocationSite(NamedTuple):
     old: int
     value: int  # the symbol's address, plus the addend where the table holds one
     place: int
@@ -20,7 +20,7 @@ class Site(NamedTuple):
     got: int
 
 
-Rule = tuple[int, Callable[[Site], int]]
+RelocationRule = tuple[int, Callable[[RelocationSite], int]]
 
 
 def bits(value: int, low: int, count: int) -> int:
@@ -45,27 +45,27 @@ def scatter(word: int, fields: tuple[tuple[int, int], ...], value: int) -> int:
     return word
 
 
-def _a64(fields: tuple[tuple[int, int], ...], immediate: Callable[[Site], int]) -> Rule:
+def _a64(fields: tuple[tuple[int, int], ...], immediate: Callable[[RelocationSite], int]) -> RelocationRule:
     return 4, lambda s: scatter(s.old, fields, immediate(s))
 
 
-def _low12(shift: int) -> Rule:
+def _low12(shift: int) -> RelocationRule:
     return _a64(((10, 12),), lambda s: (s.value & 0xFFF) >> shift)
 
 
-def _move16(shift: int) -> Rule:
+def _move16(shift: int) -> RelocationRule:
     return _a64(((5, 16),), lambda s: s.value >> shift)
 
 
-def _arm_move(fields: tuple[tuple[int, int], ...], shift: int, relative: bool) -> Rule:
+def _arm_move(fields: tuple[tuple[int, int], ...], shift: int, relative: bool) -> RelocationRule:
     return 4, lambda s: scatter(s.old, fields, s.value + gather(s.old, fields) - s.place * relative >> shift)
 
 
-def _arm_branch(s: Site) -> int:
+def _arm_branch(s: RelocationSite) -> int:
     return scatter(s.old, ((0, 24),), (s.value - s.place >> 2) + gather(s.old, ((0, 24),)))
 
 
-def _thumb_branch(s: Site) -> int:
+def _thumb_branch(s: RelocationSite) -> int:
     def flipped(word: int) -> int:  # J1 and J2 are stored inverted in a forward branch
         return word if bits(word, 10, 1) else word ^ (1 << 27 | 1 << 29)
 
@@ -76,7 +76,7 @@ def _thumb_branch(s: Site) -> int:
 PAGE_FIELDS = ((29, 2), (5, 19))
 ARM_MOVE, THUMB_MOVE = ((0, 12), (16, 4)), ((16, 8), (28, 3), (10, 1), (0, 4))
 THUMB_BRANCHES = (10, 30)
-RULES: dict[Isa, dict[int, Rule]] = {
+RULES: dict[Isa, dict[int, RelocationRule]] = {
     "x86-64": {
         1: (8, lambda s: s.value),
         **dict.fromkeys((2, 4), (4, lambda s: s.value - s.place)),  # PC32, PLT32

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
 
+from btdsec.tracer.companions import head_of
 from btdsec.tracer.errors import InputError, RunError, UnsupportedError
-from btdsec.tracer.formats.companions import head_of
 from btdsec.tracer.formats.elf import Elf
 from btdsec.tracer.formats.elf_file import MAGIC
 from btdsec.tracer.formats.entries import entry_named

@@ -7,18 +7,17 @@ from dataclasses import replace
 
 import numpy as np
 
+from btdsec.tracer.architectures import ARCHITECTURES, pointer_size
 from btdsec.tracer.errors import BtdsecError, InputError, LimitError, RunError, UnsupportedError
 from btdsec.tracer.formats.elf import Elf
 from btdsec.tracer.formats.entries import entry_named
-from btdsec.tracer.formats.reader import printable
-from btdsec.tracer.memory import changed_words, pointer_size
-from btdsec.tracer.program import Image, Isa, Unknown
+from btdsec.tracer.memory import changed_words
+from btdsec.tracer.program import Image, Unknown
+from btdsec.tracer.reader import printable
 from btdsec.tracer.references import references
-from btdsec.tracer.runners.machine import Step
+from btdsec.tracer.runners.machine import Invocation
 from btdsec.tracer.runners.rehearsal import Rehearsal
 
-# What a resolver is told of the processor: floating point and NEON. On x86-64 it asks the processor itself.
-CAPABILITIES: dict[Isa, int] = {"x86-64": 0, "aarch64": 0x3, "arm": 0x3040}
 # A set-up function must leave the same memory whichever of these is in each register: an integer and a float's bits.
 JUNK = ((0, 0), (1, 0x3F80_0000), (0x5A5A_5A58, 0xC049_0FDB))
 
@@ -40,16 +39,16 @@ def started(elf: Elf, setup: Sequence[str | int] = ()) -> Elf:
 
 def _bound(elf: Elf, rehearsal: Rehearsal) -> tuple[Elf, list[Unknown]]:
     """The file with the functions that its resolvers choose, and the pointers that could not be resolved."""
-    width, hints, unbound = pointer_size(elf.image.isa), (CAPABILITIES[elf.image.isa], 0), []
+    width, hints, unbound = pointer_size(elf.image.isa), (ARCHITECTURES[elf.image.isa].capabilities, 0), []
     for place, resolver, addend in elf.indirect:
         try:
-            address = rehearsal.call(Step(resolver, hints)) + addend
+            address = rehearsal.call(Invocation(resolver, hints)) + addend
         except (RunError, UnsupportedError) as cause:
             refusal = InputError(f"The binary chooses a function as it is loaded, which failed. {cause}")
             unbound.append(Unknown((range(place, place + width),), refusal))
         else:
             rehearsal.space.write(place, (address % (1 << 8 * width)).to_bytes(width, "little"))
-    chosen = {name: rehearsal.call(Step(elf.functions[name], hints)) for name in elf.resolved_late}
+    chosen = {name: rehearsal.call(Invocation(elf.functions[name], hints)) for name in elf.resolved_late}
     return replace(elf, functions=elf.functions | chosen, symbols=elf.symbols | chosen), unbound
 
 
@@ -58,7 +57,7 @@ def _construct(elf: Elf, rehearsal: Rehearsal) -> list[Unknown]:
     unknown = []
     for entry in elf.constructors:
         try:
-            rehearsal.call(Step(entry, (0, 0, 0)))
+            rehearsal.call(Invocation(entry, (0, 0, 0)))
         except (RunError, UnsupportedError) as cause:
             refusal = InputError(
                 f"The network reads memory that the constructor at {entry - elf.image.base:#x} fills, "
@@ -80,7 +79,7 @@ def _set_up(image: Image, entry: int, name: str) -> Image:
     for number, bits in JUNK:
         with Rehearsal(image, [entry]) as rehearsal:
             try:
-                rehearsal.call(Step(entry, (number,) * 4, (bits,) * 4))
+                rehearsal.call(Invocation(entry, (number,) * 4, (bits,) * 4))
             except BtdsecError as cause:
                 raise type(cause)(f"target.setup={name} failed. It is called without arguments. {cause}") from cause
             results.append(rehearsal.snapshot())

@@ -15,8 +15,9 @@ import unicorn as uc
 from unicorn import x86_const
 
 from btdsec.tracer import limits
+from btdsec.tracer.architectures import ARCHITECTURES
+from btdsec.tracer.disassembly import Disassembled, decode, is_vex, target_of
 from btdsec.tracer.errors import UnsupportedError
-from btdsec.tracer.instructions import FLOWS, Instruction, decode, is_vex, target_of
 from btdsec.tracer.program import Image
 from btdsec.tracer.runners.emulator import Emulator
 
@@ -31,7 +32,7 @@ class VectorMoves:
         self.emulator = emulator
         self.registers: dict[str, bytes] = defaultdict(lambda: bytes(64))
 
-    def perform(self, row: Instruction) -> None:
+    def perform(self, row: Disassembled) -> None:
         self.next, name, operands = row.address + row.size, row.mnemonic, row.operands.split(", ")
         if name == "vzeroupper":
             self.registers.update({key: value[:16] + bytes(48) for key, value in self.registers.items()})
@@ -84,7 +85,7 @@ def _register(name: str) -> int:
 
 class Stepper:
     def __init__(self, image: Image) -> None:
-        self.emulator, self.flow = Emulator.of(image), FLOWS[image.isa]
+        self.emulator, self.flow = Emulator.of(image), ARCHITECTURES[image.isa].flow
         self.moves, self.steps = VectorMoves(self.emulator), 0
         self.skips: Callable[[int], bool] = lambda target: False  # sees each direct call, and may stand in for it
         self.decoded = cache(lambda address: next(decode(image, address, window=16), None))

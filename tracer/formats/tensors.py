@@ -9,8 +9,8 @@ import numpy as np
 
 from btdsec.tracer import limits
 from btdsec.tracer.errors import InputError, UnsupportedError
-from btdsec.tracer.formats.reader import printable
 from btdsec.tracer.program import Buffer, View
+from btdsec.tracer.reader import printable
 
 FLOAT = np.dtype(np.float32)
 DTYPES = {"float32", "float64", "float16", "bool"} | {f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)}

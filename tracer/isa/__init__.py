@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 from btdsec.tracer.program import Image
@@ -10,8 +10,8 @@ from btdsec.tracer.program import Image
 if TYPE_CHECKING:
     from btdsec.tracer.isa.base import InstructionSet
 
-_PACKAGES = {"x86-64": "x86", "aarch64": "aarch64", "arm": "arm"}
+_CLASSES = {"x86-64": "x86:X86", "aarch64": "aarch64:Aarch64", "arm": "arm:Arm"}  # a run imports only its own
 
 
 def instruction_set(image: Image) -> InstructionSet:
-    return import_module(f"{__name__}.{_PACKAGES[image.isa]}").Isa(image)
+    return resolve_name(f"{__name__}.{_CLASSES[image.isa]}")(image)

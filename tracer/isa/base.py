@@ -11,8 +11,8 @@ from typing import Any
 from btdsec.tracer.errors import UnsupportedError
 from btdsec.tracer.isa.doubles import narrowed, widened
 from btdsec.tracer.program import Image
-from btdsec.tracer.summary.machine import Machine
-from btdsec.tracer.summary.values import Value
+from btdsec.tracer.symbolic.machine import Machine
+from btdsec.tracer.symbolic.values import Value
 
 
 class Flow(Enum):

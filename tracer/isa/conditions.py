@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from btdsec.tracer.summary.machine import Flags
-from btdsec.tracer.summary.values import Node, Value, add, apply, negation, sext, sub, zext
+from btdsec.tracer.symbolic.machine import Flags
+from btdsec.tracer.symbolic.values import Node, Value, add, apply, negation, sext, sub, zext
 
 
 def flags(**tests: Callable[[], Value]) -> Flags:

@@ -7,9 +7,9 @@ pair of words is a constant, and is rounded to a float.
 from __future__ import annotations
 
 from btdsec.tracer.isa.conditions import is_zero
-from btdsec.tracer.isa.lanes import Words, clamp
-from btdsec.tracer.summary.values import Value, add, apply, sub, zext
-from btdsec.tracer.summary.words import choice
+from btdsec.tracer.isa.lanes import LaneWords, clamp
+from btdsec.tracer.symbolic.values import Value, add, apply, sub, zext
+from btdsec.tracer.symbolic.words import choice
 
 MARK = 0x7FF4_F10A  # the upper word of a NaN
 _INFINITY, _BIAS = 0x7F80_0000, (1023 - 127) << 23
@@ -25,9 +25,9 @@ def _narrowed(low: Value, upper: Value) -> Value:
     return low if computed == 1 else choice(computed, low, _rounded(low, upper))
 
 
-def narrowed(words: Words) -> list[Value]:
+def narrowed(words: LaneWords) -> list[Value]:
     return list(map(_narrowed, words[::2], words[1::2]))
 
 
-def widened(floats: list[Value]) -> Words:
+def widened(floats: list[Value]) -> LaneWords:
     return [word for value in floats for word in (value, MARK)]

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from btdsec.tracer.isa.conditions import below, is_zero, less
-from btdsec.tracer.summary.values import Node, Value, add, apply, integer, negation, sext, sub, zext
-from btdsec.tracer.summary.words import choice, deposit, field, high, join
+from btdsec.tracer.symbolic.values import Node, Value, add, apply, integer, negation, sext, sub, zext
+from btdsec.tracer.symbolic.words import choice, deposit, field, high, join
 
-Words = list[Value]
+LaneWords = list[Value]
 
 
-def split(words: Words, bits: int) -> list[Value]:
+def split(words: LaneWords, bits: int) -> list[Value]:
     if bits == 32:
         return list(words)
     if bits == 64:
@@ -19,7 +19,7 @@ def split(words: Words, bits: int) -> list[Value]:
     return [field(word, shift, bits) for word in words for shift in range(0, 32, bits)]
 
 
-def pack(lanes: list[Value], bits: int) -> Words:
+def pack(lanes: list[Value], bits: int) -> LaneWords:
     if bits == 32:
         return lanes
     if bits == 64:
@@ -40,14 +40,14 @@ def _word(lanes: list[Value], bits: int) -> Value:
     return word
 
 
-def groups(words: Words, bits: int) -> list[Words]:
+def groups(words: LaneWords, bits: int) -> list[LaneWords]:
     """Lanes as lists of their pieces, so that moving a wide one leaves its words as they are."""
     if bits < 32:
         return [[lane] for lane in split(words, bits)]
     return [words[i : i + bits // 32] for i in range(0, len(words), bits // 32)]
 
 
-def ungroup(lanes: list[Words], bits: int) -> Words:
+def ungroup(lanes: list[LaneWords], bits: int) -> LaneWords:
     return pack([piece for lane in lanes for piece in lane], min(bits, 32))
 
 
@@ -60,7 +60,7 @@ def pick(options: dict[int, Value], index: Value, otherwise: Value) -> Value:
     return otherwise
 
 
-def look_up_bytes(table: Words, control: Value, otherwise: Value) -> Value:
+def look_up_bytes(table: LaneWords, control: Value, otherwise: Value) -> Value:
     """The four bytes that `control` indexes. Whole words are tried first: the control may not be known yet."""
     options = dict(enumerate(split(table, 8)))
     pairs = zip(split([control], 8), split([otherwise], 8), strict=True)
@@ -68,7 +68,7 @@ def look_up_bytes(table: Words, control: Value, otherwise: Value) -> Value:
     return pick({0x0302_0100 + 0x0404_0404 * k: word for k, word in enumerate(table)}, zext(control, 32), bytewise)
 
 
-def bytes_from(words: Words, start: int, count: int) -> Words:
+def bytes_from(words: LaneWords, start: int, count: int) -> LaneWords:
     """`count` words from byte `start` on, with zeros past the end."""
     if start % 4 == 0:
         return [*words[start // 4 :], *[0] * count][:count]

@@ -18,7 +18,7 @@ from btdsec.tracer.noise import noise
 from btdsec.tracer.process.checkpoints import Checkpoints
 from btdsec.tracer.process.files import OFFERED
 from btdsec.tracer.process.inference import Inference
-from btdsec.tracer.process.memory import PAGE_WORDS, Memory
+from btdsec.tracer.process.memory import PAGE_WORDS, ProcessMemory
 from btdsec.tracer.process.tracee import ExitedError, Stop, StrayedError, Tracee
 from btdsec.tracer.process.walk import Walker
 from btdsec.tracer.process.words import Words
@@ -70,7 +70,7 @@ def _observe(launch: Launch, data: np.ndarray, opened: list[int]) -> _Run:
         return _Run(int(last_read), int(first_write), np.frombuffer(output, np.uint32))
 
 
-def _copies(memory: Memory, pages: np.ndarray, values: np.ndarray) -> list[Words]:
+def _copies(memory: ProcessMemory, pages: np.ndarray, values: np.ndarray) -> list[Words]:
     """Each place in these pages that holds the values, or a beginning of them; the longest first."""
     key, found = int(np.flatnonzero(values)[0]) if values.any() else 0, []
     for chunk in np.array_split(pages, 1 + len(pages) // 8192):
@@ -107,7 +107,7 @@ def _locate(launch: Launch, data: np.ndarray, opened: list[int], run: _Run) -> I
         return run.last_read
 
 
-def _still_held(memory: Memory, sources: list[Words], data: np.ndarray) -> bool:
+def _still_held(memory: ProcessMemory, sources: list[Words], data: np.ndarray) -> bool:
     return any(np.array_equal(source.read(memory), data[: len(source)]) for source in sources)
 
 

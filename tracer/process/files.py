@@ -13,12 +13,11 @@ from pathlib import Path
 from typing import IO, Any
 
 from btdsec.tracer import limits, linux
+from btdsec.tracer.companions import files_below
 from btdsec.tracer.errors import InputError
-from btdsec.tracer.formats.companions import files_below
-from btdsec.tracer.formats.reader import printable
 from btdsec.tracer.program import Launch
-from btdsec.tracer.runners.native import MAX_THREADS, thread_count
-from btdsec.tracer.runners.qemu import SYSTEM_LIBRARIES
+from btdsec.tracer.reader import printable
+from btdsec.tracer.sandbox.parent import MAX_THREADS, SYSTEM_LIBRARIES, thread_count
 
 log = logging.getLogger(__name__)
 INPUT, OUTPUT = "@input", "@output"

@@ -33,7 +33,7 @@ def runs_of(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return starts, np.diff(starts, append=len(numbers))
 
 
-class Memory:
+class ProcessMemory:
     def __init__(self, process: int) -> None:
         self._process, self._listing = process, b""
         self._mappings: list[Mapping] = []

@@ -13,7 +13,7 @@ from btdsec.tracer.noise import noise
 from btdsec.tracer.process.checkpoints import Checkpoints
 from btdsec.tracer.process.effects import LOUD, Step
 from btdsec.tracer.process.inference import Inference
-from btdsec.tracer.process.memory import Memory
+from btdsec.tracer.process.memory import ProcessMemory
 from btdsec.tracer.process.ptrace import ARGUMENTS
 from btdsec.tracer.process.survey import walk
 from btdsec.tracer.process.tracee import Stop, StrayedError, Tracee
@@ -36,7 +36,7 @@ def _leading(mask: np.ndarray) -> int:
     return int(np.append(mask, False).argmin())
 
 
-def _block_size(memory: Memory, address: int) -> int | None:
+def _block_size(memory: ProcessMemory, address: int) -> int | None:
     """The most floats that fit in a block of glibc's malloc, from the size that stands before it."""
     if address % 16 or memory.room(address - 8) < 4:
         return None

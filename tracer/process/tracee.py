@@ -23,10 +23,10 @@ from btdsec.tracer import limits, linux
 from btdsec.tracer.errors import RunError
 from btdsec.tracer.process import ptrace
 from btdsec.tracer.process.files import STACK_SIZE, Files
-from btdsec.tracer.process.memory import Memory
+from btdsec.tracer.process.memory import ProcessMemory
 from btdsec.tracer.process.ptrace import Registers
 from btdsec.tracer.program import Launch
-from btdsec.tracer.runners.process import require_host, spawn
+from btdsec.tracer.sandbox.parent import require_host, spawn
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -148,7 +148,7 @@ class Tracee:
                 "Use an x86-64 Linux host that allows ptrace, seccomp and Landlock, and has the program's C library."
             ) from cause
         self._threads.add(self.pid)
-        self.memory = Memory(self.pid)
+        self.memory = ProcessMemory(self.pid)
         self.entry = dict(struct.iter_unpack("QQ", Path(f"/proc/{self.pid}/auxv").read_bytes()))[AT_ENTRY]
 
     @_traced

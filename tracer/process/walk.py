@@ -10,22 +10,23 @@ import numpy as np
 from scipy.sparse import csgraph, csr_array
 
 from btdsec.tracer import limits
+from btdsec.tracer.architectures import ARCHITECTURES
+from btdsec.tracer.disassembly import ExploredFunction, explore, target_of
 from btdsec.tracer.errors import UnsupportedError
-from btdsec.tracer.instructions import FLOWS, Function, explore, target_of
 from btdsec.tracer.process.memory import Mapping
 from btdsec.tracer.process.tracee import Stop, Tracee
 from btdsec.tracer.program import Image, Segment
 
-FLOW = FLOWS["x86-64"]
+FLOW = ARCHITECTURES["x86-64"].flow
 WORKS = re.compile(r"\w+ ptr (es:)?\[|.*mm\d")  # the operands of a store, or of work on floats
-Kind = Literal["call", "loop", "straight"]
+PieceKind = Literal["call", "loop", "straight"]
 
 
 @dataclass(frozen=True)
 class Piece:
     """The code that lies ahead."""
 
-    kind: Kind
+    kind: PieceKind
     exits: frozenset[int] = frozenset()  # none, if it is one instruction that leads who knows where
     floor: int = 0  # of the stack pointer at an exit
     callee: int | None = None
@@ -36,7 +37,7 @@ class Piece:
 class _Code:
     """The control flow that is reached from one address. A loop that has been opened has lost its way back."""
 
-    def __init__(self, function: Function, opened: set[int]) -> None:
+    def __init__(self, function: ExploredFunction, opened: set[int]) -> None:
         self.function, self.next = function, dict[int, list[int]]()
         self.calls, self.leaves = set[int](), set[int]()
         for address, instruction in function.instructions.items():
@@ -61,7 +62,7 @@ class Walker:
     def __init__(self, tracee: Tracee) -> None:
         self._tracee, self._taken = tracee, 0
         self._segments: dict[Mapping, Segment] = {}
-        self._functions: list[Function] = []
+        self._functions: list[ExploredFunction] = []
         self._opened: set[int] = set()
         self._code: dict[int, _Code] = {}  # by the entry of its function
 

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from btdsec.tracer.process.memory import Memory
+from btdsec.tracer.process.memory import ProcessMemory
 
 
 class Words:
@@ -55,11 +55,11 @@ class Words:
             mask = mask & ~other.within(self.start, self.stop)
         return self if np.count_nonzero(mask) == self.size else Words(self.start, mask)
 
-    def read(self, memory: Memory) -> np.ndarray:
+    def read(self, memory: ProcessMemory) -> np.ndarray:
         span = memory.read(self.start, len(self.mask), np.float32)
         return span if self.size == len(span) else span[self.offsets]
 
-    def write(self, memory: Memory, values: np.ndarray) -> None:
+    def write(self, memory: ProcessMemory, values: np.ndarray) -> None:
         span = np.asarray(values, np.float32)
         if self.size < len(self.mask):
             span = memory.read(self.start, len(self.mask), np.float32)

@@ -13,7 +13,7 @@ import numpy as np
 from btdsec.tracer.errors import InputError
 from btdsec.tracer.program import Buffer, Call, Frame, Program, View
 from btdsec.tracer.runners.choice import Engine
-from btdsec.tracer.runners.machine import Machine, Step, aborted
+from btdsec.tracer.runners.machine import Executor, Invocation, aborted
 from btdsec.tracer.runners.placement import Placement, buffers_of, packed, size_of
 from btdsec.tracer.runners.space import Space
 
@@ -30,8 +30,8 @@ class Calls:
         self._engine = Engine(
             program.image, [call.frame.entry for call in program.calls], work, linkage=program.linkage
         )
-        self._machine: Machine | None = None
-        self._steps: dict[Call, Step] = {}
+        self._machine: Executor | None = None
+        self._steps: dict[Call, Invocation] = {}
         self._filled: set[Buffer] = set()
         self._folded: dict[Buffer, np.ndarray] | None = None
         self._frame: Frame | None = None
@@ -145,7 +145,7 @@ class Calls:
             for call in group:
                 self._in_place(call, [self._address(buffer) for buffer in buffers_of(call)])
 
-    def _bind(self, call: Call) -> Step:
+    def _bind(self, call: Call) -> Invocation:
         addresses = [self._address(buffer) for buffer in buffers_of(call)]
         self._steps[call] = self._placement.bind(self._space, call.frame, addresses, self._placement.records[call])
         return self._steps[call]
@@ -160,11 +160,11 @@ class Calls:
         rows = list(zip(buffers_of(call), frame.addresses, addresses, strict=True))
         for buffer, expected, actual in rows[:count]:
             self._tensor(buffer, expected)[:] = self._tensor(buffer, actual)
-        self._execute([Step.of(frame.entry, frame.arguments, frame.floats, frame.result)])
+        self._execute([Invocation.of(frame.entry, frame.arguments, frame.floats, frame.result)])
         for buffer, expected, actual in rows[count:]:
             self._tensor(buffer, actual)[:] = self._tensor(buffer, expected)
 
-    def _execute(self, steps: list[Step]) -> None:
+    def _execute(self, steps: list[Invocation]) -> None:
         try:
             self._machine = self._machine or self._engine.start(self._space)
             if self._closing.is_set():

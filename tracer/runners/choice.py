@@ -9,14 +9,14 @@ import sys
 from collections.abc import Sequence
 
 from btdsec.tracer import limits
-from btdsec.tracer.errors import LimitError, RunError
-from btdsec.tracer.instructions import has_vex
+from btdsec.tracer.disassembly import has_vex
+from btdsec.tracer.errors import LimitError, RunError, UnconfinableError
 from btdsec.tracer.memory import AddressSpace
 from btdsec.tracer.program import Image, Linkage
-from btdsec.tracer.runners import SYSTEM
+from btdsec.tracer.runners.base import SYSTEM
 from btdsec.tracer.runners.emulator import Emulator, Workspace
 from btdsec.tracer.runners.guest import GUESTS
-from btdsec.tracer.runners.machine import Machine, UnconfinableError
+from btdsec.tracer.runners.machine import Executor
 from btdsec.tracer.runners.native import Native
 from btdsec.tracer.runners.qemu import Qemu
 from btdsec.tracer.runners.space import Space, Span, stubs_of
@@ -62,7 +62,7 @@ class Engine:
         self.workspace = Workspace.reserve(self.image, addresses)
         return Space(self.image, addresses, [*spans, *self.workspace.spans()])
 
-    def start(self, space: Space) -> Machine:
+    def start(self, space: Space) -> Executor:
         if self.name == SYSTEM:
             try:
                 return Native(space, linkage=self.linkage)

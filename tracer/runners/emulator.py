@@ -15,11 +15,12 @@ from unicorn import arm_const as a32
 from unicorn import x86_const as x86
 
 from btdsec.tracer import limits
+from btdsec.tracer.architectures import ARCHITECTURES, pointer_size
 from btdsec.tracer.errors import RunError
-from btdsec.tracer.memory import PAGE, AddressSpace, pointer_size
+from btdsec.tracer.memory import PAGE, AddressSpace
 from btdsec.tracer.program import Image, Isa
 from btdsec.tracer.runners.libc import Heap, Library, get_float
-from btdsec.tracer.runners.machine import Step, aborted, bad_access, bad_instruction
+from btdsec.tracer.runners.machine import Invocation, aborted, bad_access, bad_instruction
 from btdsec.tracer.runners.space import READ, WRITE, Space, Span
 
 STACK_SIZE = 256 * limits.MIB
@@ -76,7 +77,7 @@ class Workspace:
 
     @classmethod
     def reserve(cls, image: Image, addresses: AddressSpace) -> Workspace:
-        share = 8 if image.isa == "arm" else 1
+        share = ARCHITECTURES[image.isa].memory_divisor
         stack_size, heap_size = STACK_SIZE // share, limits.HEAP_SIZE.maximum // share
         stack, heap = addresses.allocate(stack_size), addresses.allocate(heap_size)
         boot = addresses.allocate(limits.MIB)
@@ -128,7 +129,7 @@ class Emulator:
         self.worker.shutdown()
         self.space.close()
 
-    def execute(self, steps: Sequence[Step], seconds: limits.Limit = limits.EMULATED_SECONDS) -> int:
+    def execute(self, steps: Sequence[Invocation], seconds: limits.Limit = limits.EMULATED_SECONDS) -> int:
         results = [0]
         self.within(seconds, lambda: results.extend(self.call(*step) for step in steps))
         return results[-1]

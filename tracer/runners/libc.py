@@ -12,8 +12,9 @@ from itertools import count
 from typing import Protocol
 
 from btdsec.tracer import limits
+from btdsec.tracer.architectures import pointer_size
 from btdsec.tracer.errors import RunError
-from btdsec.tracer.memory import PAGE, align, pointer_size
+from btdsec.tracer.memory import PAGE, align
 from btdsec.tracer.runners.machine import missing_import
 from btdsec.tracer.runners.space import Space
 
@@ -65,7 +66,7 @@ def host_math(name: str) -> Callable[..., float]:
     return ctypes.CFUNCTYPE(number, *[number] * arity)((name, ctypes.CDLL(None)))
 
 
-class Registers(Protocol):
+class CallRegisters(Protocol):
     """A processor stopped on the first instruction of a function. It returns to the caller unless told to jump."""
 
     def argument(self, index: int) -> int: ...
@@ -141,7 +142,7 @@ class Library:
             "TVMBackendFreeWorkspace": (free, (2,)),
             "TVMBackendParallelBarrier": (lambda: 0, ()),
         }
-        self.functions: dict[str, Callable[[Registers], None]] = {
+        self.functions: dict[str, Callable[[CallRegisters], None]] = {
             name: partial(self._integers, *row) for name, row in table.items()
         }
         self.functions |= {name: partial(self._math, name) for name in MATH}
@@ -150,7 +151,7 @@ class Library:
         for name in ("idiv", "uidiv", "idivmod", "uidivmod"):
             self.functions[f"aeabi_{name}"] = partial(_divide, signed=name[0] == "i")
 
-    def serve(self, name: str, registers: Registers) -> None:
+    def serve(self, name: str, registers: CallRegisters) -> None:
         function = self.functions.get(plain_name(name))
         if function is None and name.startswith(ERROR_REPORTERS):
             raise rejection()
@@ -158,10 +159,10 @@ class Library:
             raise missing_import(name)
         function(registers)
 
-    def _integers(self, behaviour: Callable[..., int], positions: tuple[int, ...], registers: Registers) -> None:
+    def _integers(self, behaviour: Callable[..., int], positions: tuple[int, ...], registers: CallRegisters) -> None:
         registers.set_result(behaviour(*map(registers.argument, positions)))
 
-    def _math(self, name: str, registers: Registers) -> None:
+    def _math(self, name: str, registers: CallRegisters) -> None:
         kind, arity = MATH[name]
         size, soft = struct.calcsize(kind), self.space.image.soft_float
         operands = [get_float(registers, index, size, soft) for index in range(arity)]
@@ -196,7 +197,7 @@ class Library:
     def _length(self, text: int) -> int:
         return next(length for length in count() if not self.space.integer(text + length, 1))
 
-    def _once(self, registers: Registers) -> None:
+    def _once(self, registers: CallRegisters) -> None:
         """The routine returns straight to the caller, which then sees its junk in place of the status."""
         control, routine = registers.argument(0), registers.argument(1)
         registers.set_result(0)
@@ -204,7 +205,7 @@ class Library:
             self._fill(control, 1, ONCE_DONE)
             registers.jump(routine)
 
-    def _launch(self, registers: Registers) -> None:
+    def _launch(self, registers: CallRegisters) -> None:
         body, closure = registers.argument(0), registers.argument(1)
         for index, value in enumerate((0, self.one_task, closure)):
             registers.set_argument(index, value)
@@ -215,7 +216,7 @@ def rejection() -> RunError:
     return RunError("A kernel rejected its arguments. Check that the graph and the parameters belong to this library.")
 
 
-def get_float(registers: Registers, index: int, size: int, soft: bool) -> float:
+def get_float(registers: CallRegisters, index: int, size: int, soft: bool) -> float:
     if soft:
         bits = sum(registers.argument(index * size // 4 + word) << 32 * word for word in range(size // 4))
     else:
@@ -223,7 +224,7 @@ def get_float(registers: Registers, index: int, size: int, soft: bool) -> float:
     return float(struct.unpack("<f" if size == 4 else "<d", bits.to_bytes(size, "little"))[0])
 
 
-def set_float(registers: Registers, index: int, size: int, soft: bool, value: float) -> None:
+def set_float(registers: CallRegisters, index: int, size: int, soft: bool, value: float) -> None:
     bits = int.from_bytes(struct.pack("<f" if size == 4 else "<d", value), "little")
     if not soft:
         registers.set_float_bits(index, size, bits)
@@ -232,7 +233,7 @@ def set_float(registers: Registers, index: int, size: int, soft: bool, value: fl
         registers.set_argument(index * size // 4 + word, bits >> 32 * word & 0xFFFF_FFFF)
 
 
-def _divide(registers: Registers, *, signed: bool) -> None:
+def _divide(registers: CallRegisters, *, signed: bool) -> None:
     """The ARM run-time ABI returns the quotient in r0 and the remainder in r1."""
     a, b = (ctypes.c_int32(value).value if signed else value for value in map(registers.argument, (0, 1)))
     quotient = int(a / b) if b else 0

@@ -8,13 +8,14 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from btdsec.tracer.architectures import ARCHITECTURES
+from btdsec.tracer.disassembly import decode, extensions
 from btdsec.tracer.errors import RunError, UnsupportedError
-from btdsec.tracer.instructions import decode, extensions
 from btdsec.tracer.limits import Limit
 from btdsec.tracer.program import Image
 
 
-class Step(NamedTuple):
+class Invocation(NamedTuple):
     """One call of a function."""
 
     entry: int
@@ -23,22 +24,20 @@ class Step(NamedTuple):
     result: int = 0  # where to put the float that it returns, if anywhere
 
     @staticmethod
-    def of(entry: int, arguments: tuple[int, ...], floats: Sequence[np.floating], result: int = 0) -> Step:
-        return Step(entry, arguments, tuple(int.from_bytes(value.tobytes(), "little") for value in floats), result)
+    def of(entry: int, arguments: tuple[int, ...], floats: Sequence[np.floating], result: int = 0) -> Invocation:
+        return Invocation(
+            entry, arguments, tuple(int.from_bytes(value.tobytes(), "little") for value in floats), result
+        )
 
 
-class Machine(Protocol):
-    def execute(self, steps: Sequence[Step], seconds: Limit = ...) -> int:
+class Executor(Protocol):
+    def execute(self, steps: Sequence[Invocation], seconds: Limit = ...) -> int:
         """The integer that the last step returns."""
 
     def abort(self) -> None:
         """From any thread: make `execute` fail soon."""
 
     def close(self) -> None: ...
-
-
-class UnconfinableError(RunError):
-    """This host cannot confine a child process."""
 
 
 class AccessError(RunError):
@@ -75,7 +74,7 @@ def bad_access(image: Image, counter: int, address: int) -> AccessError:
 
 def bad_instruction(image: Image, counter: int, processor: str) -> RunError:
     # A program counter does not tell ARM code from Thumb.
-    found = [] if image.isa == "arm" else list(islice(decode(image, counter), 1))
+    found = [] if ARCHITECTURES[image.isa].has_thumb else list(islice(decode(image, counter), 1))
     needs = "".join(f" ({name})" for name in list(extensions(image.isa, found))[-1:])
     what = f"`{found[0].mnemonic}`{needs}" if found else "the instruction"
     return RunError(

@@ -22,21 +22,19 @@ from btdsec.tracer.runners.libc import (
     HARMLESS,
     MATH,
     MEMORY,
+    CallRegisters,
     Heap,
     Library,
-    Registers,
     plain_name,
     rejection,
 )
-from btdsec.tracer.runners.machine import Step, bad_access, bad_instruction, missing_import
-from btdsec.tracer.runners.process import Process
+from btdsec.tracer.runners.machine import Invocation, bad_access, bad_instruction, missing_import
 from btdsec.tracer.runners.space import Space
+from btdsec.tracer.sandbox.parent import SYSTEM_FILES, Process, thread_count
 
-MAX_THREADS = 8
 FORWARDED = 2000  # the child answers with this, plus the position in ALLOCATION of the function that it was to call
 SLOT = 32  # in each stub, the offset of the pointer to the host's function
 HOST_FUNCTIONS = {*MATH, *MEMORY, *ALLOCATION, "pthread_once"}
-SYSTEM_FILES = ("/usr/lib", "/usr/lib64", "/lib", "/lib64", "/usr/local/lib", "/etc/ld.so.cache")
 TRAP = bytes.fromhex("0f0b")  # ud2
 JUMP = bytes.fromhex("ff251a000000")  # jmp [slot]
 # name: (the stub's code, the child's name for what goes in its slot)
@@ -51,11 +49,6 @@ ADAPTERS = {
     "cxa_guard_release": (bytes.fromhex("c60701 c3"), None),  # mov byte [rdi], 1; ret
     **dict.fromkeys(HARMLESS, (bytes.fromhex("31c0 c3"), None)),  # xor eax, eax; ret
 }
-
-
-def thread_count() -> int:
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    return max(1, min(int(asked) if asked.isdecimal() else os.cpu_count() or 1, MAX_THREADS))
 
 
 @dataclass
@@ -114,7 +107,7 @@ class Native:
         try:
             if self.process.ask(request, limits.PROBE_SECONDS)[0]:
                 raise RunError(f"It cannot open {linkage.path.name} here, as when a library that it needs is missing.")
-            self.execute([Step(entry) for entry in linkage.setup], limits.PROBE_SECONDS)
+            self.execute([Invocation(entry) for entry in linkage.setup], limits.PROBE_SECONDS)
         except BaseException:
             self.close()
             raise
@@ -125,11 +118,11 @@ class Native:
     def close(self) -> None:
         self.process.close()
 
-    def execute(self, steps: Sequence[Step], seconds: limits.Limit = limits.NATIVE_SECONDS) -> int:
-        status, first, second = self.process.ask([Step(*step) for step in steps], seconds)
+    def execute(self, steps: Sequence[Invocation], seconds: limits.Limit = limits.NATIVE_SECONDS) -> int:
+        status, first, second = self.process.ask([Invocation(*step) for step in steps], seconds)
         while self.library and 0 <= status - FORWARDED < len(ALLOCATION):
             registers = _Forwarded((first, second))
-            self.library.serve(ALLOCATION[status - FORWARDED], cast(Registers, registers))
+            self.library.serve(ALLOCATION[status - FORWARDED], cast(CallRegisters, registers))
             self.process.send(b"%d\n" % registers.result)
             status, first, second = self.process.layout.unpack(self.process.receive(self.process.layout.size))
         if status:

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from btdsec.tracer import limits
-from btdsec.tracer.memory import AddressSpace, align, pointer_size
+from btdsec.tracer.architectures import pointer_size
+from btdsec.tracer.memory import AddressSpace, align
 from btdsec.tracer.program import Buffer, Call, Frame, Program
-from btdsec.tracer.runners.machine import Step
+from btdsec.tracer.runners.machine import Invocation
 from btdsec.tracer.runners.space import READ, WRITE, Space, Span, span_of
 
 
@@ -62,7 +63,7 @@ class Placement:
         self.spans.append((range(start, start + total), protection))
         return list(packed(start, sizes))
 
-    def bind(self, space: Space, frame: Frame, addresses: Sequence[int], records: int) -> Step:
+    def bind(self, space: Space, frame: Frame, addresses: Sequence[int], records: int) -> Invocation:
         """Copy a movable frame's records to `records`, and make its pointers lead to `addresses`."""
         starts = list(packed(records, (len(segment.data) for segment in frame.memory)))
         moved = dict(zip(frame.addresses, addresses, strict=True))
@@ -76,7 +77,7 @@ class Placement:
         for segment, start in zip(frame.memory, starts, strict=True):
             words = np.pad(segment.data, (0, -len(segment.data) % self.width)).view(f"<u{self.width}")
             space.write(start, np.array([translate(word) for word in words.tolist()], words.dtype))
-        return Step(frame.entry, tuple(map(translate, frame.arguments)))
+        return Invocation(frame.entry, tuple(map(translate, frame.arguments)))
 
 
 def _fixed(call: Call) -> Iterator[Span]:

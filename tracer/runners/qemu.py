@@ -7,20 +7,20 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from btdsec.tracer import limits
-from btdsec.tracer.errors import RunError
+from btdsec.tracer.architectures import pointer_size
+from btdsec.tracer.errors import RunError, UnconfinableError
 from btdsec.tracer.linux import memory_file
-from btdsec.tracer.memory import PAGE, pointer_size
+from btdsec.tracer.memory import PAGE
 from btdsec.tracer.runners.emulator import Workspace
 from btdsec.tracer.runners.guest import GUESTS, assemble
 from btdsec.tracer.runners.libc import Library
-from btdsec.tracer.runners.machine import Step, UnconfinableError
-from btdsec.tracer.runners.process import Process
+from btdsec.tracer.runners.machine import Invocation
 from btdsec.tracer.runners.space import Space
+from btdsec.tracer.sandbox.parent import SYSTEM_LIBRARIES, Process
 
 MAP_SHARED_FIXED = 0x11
 CODE_OFFSET = 0x100  # in the boot program, past its ELF headers
 OWN_MEMORY = 6 * limits.GIB  # qemu reserves a 32-bit guest's whole address space, and a code cache
-SYSTEM_LIBRARIES = ("/usr/lib", "/usr/lib64", "/lib", "/lib64")
 
 
 def boot_program(space: Space, address: int) -> bytes:
@@ -71,7 +71,7 @@ class Qemu:
     def close(self) -> None:
         self.process.close()
 
-    def execute(self, steps: Sequence[Step], seconds: limits.Limit = limits.EMULATED_SECONDS) -> int:
+    def execute(self, steps: Sequence[Invocation], seconds: limits.Limit = limits.EMULATED_SECONDS) -> int:
         self.process.start_clock(seconds)
         for entry, arguments, *_ in steps:
             count, top = self.guest.arguments, self.workspace.stack.stop - PAGE

@@ -14,7 +14,7 @@ from btdsec.tracer.memory import AddressSpace, align
 from btdsec.tracer.program import Image, Segment
 from btdsec.tracer.runners.choice import Engine
 from btdsec.tracer.runners.emulator import Emulator
-from btdsec.tracer.runners.machine import Machine, Step
+from btdsec.tracer.runners.machine import Executor, Invocation
 from btdsec.tracer.runners.space import READ, WRITE
 
 
@@ -23,7 +23,7 @@ class Rehearsal:
 
     def __init__(self, image: Image, entries: list[int], areas: Sequence[range] = ()) -> None:
         self.image = image
-        self._machine: Machine | None = None
+        self._machine: Executor | None = None
         opened = replace(image, segments=tuple(replace(segment, writable=True) for segment in image.segments))
         self._engine = Engine(opened, entries, keeps_heap=True)
         self.space = self._engine.space(AddressSpace(image, areas), [(area, READ | WRITE) for area in areas])
@@ -36,7 +36,7 @@ class Rehearsal:
             self._machine.close()
         self.space.close()
 
-    def call(self, step: Step, seconds: Limit | None = None) -> int:
+    def call(self, step: Invocation, seconds: Limit | None = None) -> int:
         """The function's integer result. After a failure, memory stays as the function left it."""
         machine = self._machine = self._machine or self._engine.start(self.space)
         try:

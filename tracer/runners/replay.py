@@ -16,7 +16,7 @@ from btdsec.tracer.process.inference import Inference
 from btdsec.tracer.process.tracee import Stop
 from btdsec.tracer.process.words import Words
 from btdsec.tracer.program import Buffer, Call, Program
-from btdsec.tracer.runners import WHOLE
+from btdsec.tracer.runners.base import WHOLE
 from btdsec.tracer.runners.calls import conformed
 
 Watch = tuple[Stop, list[tuple[Buffer, Words]]]  # a place to pass, and the buffers that are complete there

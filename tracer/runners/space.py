@@ -23,7 +23,7 @@ Span = tuple[range, int]  # addresses, and their protection
 
 
 @dataclass(frozen=True)
-class Region:
+class MappedRegion:
     address: int
     size: int
     protection: int
@@ -39,7 +39,7 @@ def stubs_of(image: Image) -> dict[int, str]:
     return {address: name for address, name in image.imports.items() if not segment_at(image.segments, address)}
 
 
-def _regions(spans: list[Span]) -> list[Region]:
+def _regions(spans: list[Span]) -> list[MappedRegion]:
     """Whole pages in address order. A page that two spans share allows what either does."""
     pages = [
         (span, protection)
@@ -53,7 +53,7 @@ def _regions(spans: list[Span]) -> list[Region]:
         for span, allowed in pages:
             protection |= allowed if start in span else 0
         if protection:
-            regions.append(Region(start, stop - start, protection, offset))
+            regions.append(MappedRegion(start, stop - start, protection, offset))
             offset += stop - start
     return regions
 

@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from btdsec.tracer.errors import UnsupportedError
 from btdsec.tracer.program import Frame, Image
-from btdsec.tracer.summary import numeric
-
-if TYPE_CHECKING:
-    from btdsec.tracer.summary.summary import Summary
+from btdsec.tracer.summary.summary import Summary
+from btdsec.tracer.symbolic import numeric
 
 FIRST_PATIENCE = 8
 
 
 def summarise(image: Image, frame: Frame, tensors: tuple[range, ...] = ()) -> Summary:
     """`tensors` are the parts of the image, if any, whose contents vary from run to run."""
-    from btdsec.tracer.summary.summary import Summary  # the instruction sets import this package's other modules
-
     steps = FIRST_PATIENCE
     while True:
         token = numeric.patience.set(allowed := numeric.Patience(steps))

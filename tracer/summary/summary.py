@@ -14,24 +14,26 @@ from btdsec.tracer.errors import BtdsecError, LimitError, StateError, Unsupporte
 from btdsec.tracer.isa import instruction_set
 from btdsec.tracer.memory import Spans
 from btdsec.tracer.program import Frame, Image, Unknown
-from btdsec.tracer.summary import accounting, numeric, origins
-from btdsec.tracer.summary.dataflow import Dataflow
-from btdsec.tracer.summary.dependences import Dependences, varies
-from btdsec.tracer.summary.formula import Formula, Formulas
-from btdsec.tracer.summary.interpreter import Interpreter
-from btdsec.tracer.summary.loops import Resolver, substitute
-from btdsec.tracer.summary.memory import ENTRY_STACK, Memory
-from btdsec.tracer.summary.reading import Reader
-from btdsec.tracer.summary.schedule import Schedule
-from btdsec.tracer.summary.sharing import unshared
-from btdsec.tracer.summary.shortcuts import Shortcuts
-from btdsec.tracer.summary.special_cases import Wording, missing_argument, nodes_behind, state_between_calls
-from btdsec.tracer.summary.stages import Stage, Stages
-from btdsec.tracer.summary.sums import collapse
-from btdsec.tracer.summary.unfolding import Unfolding
-from btdsec.tracer.summary.values import DATA, Node, free, integer, parts
-from btdsec.tracer.summary.variants import Variants
-from btdsec.tracer.summary.writers import Writers
+from btdsec.tracer.summary.accesses import origins
+from btdsec.tracer.summary.accesses.copy_propagation import CopyPropagation
+from btdsec.tracer.summary.accesses.dependences import Dependences, varies
+from btdsec.tracer.summary.accesses.reaching_stores import ReachingStores
+from btdsec.tracer.summary.accesses.schedule import Schedule
+from btdsec.tracer.summary.accesses.sources import Dataflow
+from btdsec.tracer.summary.accesses.stages import Stage, Stages
+from btdsec.tracer.summary.audit import accounting
+from btdsec.tracer.summary.audit.special_cases import Wording, missing_argument, nodes_behind, state_between_calls
+from btdsec.tracer.summary.audit.variants import Variants
+from btdsec.tracer.summary.formulas.formula import Formula, Formulas
+from btdsec.tracer.summary.formulas.reading import FormulaReader
+from btdsec.tracer.summary.formulas.sharing import unshared
+from btdsec.tracer.summary.formulas.sums import collapse
+from btdsec.tracer.summary.formulas.unfolding import Unfolding
+from btdsec.tracer.summary.interpreting.interpreter import Interpreter
+from btdsec.tracer.symbolic import numeric
+from btdsec.tracer.symbolic.loops import Resolver, substitute
+from btdsec.tracer.symbolic.memory import ENTRY_STACK, Memory
+from btdsec.tracer.symbolic.values import DATA, Node, free, integer, parts
 
 MAX_PASSES = 8  # each may open a path that shows more state
 MAX_DEPTH = 12_000  # frames. A fully unrolled sum is as deep as it is long; much more would overflow the C stack
@@ -73,7 +75,7 @@ class Summary:
         if refusal := origins.first_unknown(image.unknown, assumed):
             raise refusal
         self.memory.changes = self._changes
-        self._shortcuts = Shortcuts(self.writers, self.memory.mask)
+        self._propagation = CopyPropagation(self.writers, self.memory.mask)
 
     def _interpret(self, tensors: tuple[range, ...], stale: set[tuple[int, int]]) -> None:
         isa, returned = instruction_set(self._image), False
@@ -84,7 +86,7 @@ class Summary:
             self._interpreter.start(self._frame)
             returned = True
             self.schedule = Schedule(self._interpreter)
-            self.writers = Writers(self._machine.stores, self.schedule, self.memory.mask)
+            self.writers = ReachingStores(self._machine.stores, self.schedule, self.memory.mask)
         except UnsupportedError as failure:
             wording, assumed = Wording(self.memory, self._input_read), np.array(list(self.memory.assumed), np.int64)
             cause = origins.first_unknown(self._image.unknown, assumed) or self._stateful()
@@ -128,7 +130,7 @@ class Summary:
     @cached_property
     def graph(self) -> Dependences:
         with _limited():
-            return Dependences(self.writers, self._shortcuts, self.memory.mask)
+            return Dependences(self.writers, self._propagation, self.memory.mask)
 
     def variants(
         self, addresses: np.ndarray, constants: Memory, until: int | None, cuts: np.ndarray | None
@@ -197,15 +199,15 @@ class Summary:
         `shallow` keeps only the last iteration of each sum's loops: enough to tell where an element's weights lie.
         """
         with _limited():
-            unfolding = Unfolding(self.writers, self._shortcuts, constants, aliases=aliases, shallow=shallow)
+            unfolding = Unfolding(self.writers, self._propagation, constants, aliases=aliases, shallow=shallow)
             dag = unfolding.run(addresses, until or self.schedule.end)
-            reader = Reader(dag, collapse(dag, expand=expand), make)
+            reader = FormulaReader(dag, collapse(dag, expand=expand), make)
             return [unshared(reader.formula(root), make) for root in dag.roots.tolist()]
 
     def stages(self, inputs: range, outputs: list[range]) -> list[Stage]:
         with _limited():
-            stages = Stages(Dataflow(self.writers, self._shortcuts, self._machine.loads, inputs)).find(outputs)
+            stages = Stages(Dataflow(self.writers, self._propagation, self._machine.loads, inputs)).find(outputs)
         self.writers.add_arrays([range(stage.addresses[0], stage.addresses[-1] + 4) for stage in stages])
-        self._shortcuts = Shortcuts(self.writers, self.memory.mask)
+        self._propagation = CopyPropagation(self.writers, self.memory.mask)
         vars(self).pop("graph", None)  # words that were taken for spills have turned out to be elements
         return stages

@@ -16,7 +16,7 @@ from btdsec.graph.names import numbered
 from btdsec.graph.ops import contiguous, is_constant
 from btdsec.graph.pytorch.functions import FUNCTIONS
 from btdsec.graph.pytorch.layers import LAYERS
-from btdsec.graph.pytorch.scope import Scope
+from btdsec.graph.pytorch.scope import Namespace
 from btdsec.tracer.errors import UnsupportedError
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ class Lowered:
 
 
 def lower(graph: Graph) -> Lowered:
-    scope = Scope(graph)
+    scope = Namespace(graph)
     arguments = numbered("x", len(graph.inputs))
     statements = _Forward(graph, scope, arguments).statements()
     ports = [_describe("Input", tensor) for tensor in graph.inputs] + [_describe("Output", y) for y in graph.outputs]
@@ -100,7 +100,7 @@ def _describe(role: str, tensor: Tensor) -> str:
 class _Forward:
     """Writes `forward`. A value that is used once nests in its user, and a variable is reused once it is dead."""
 
-    def __init__(self, graph: Graph, scope: Scope, arguments: list[str]) -> None:
+    def __init__(self, graph: Graph, scope: Namespace, arguments: list[str]) -> None:
         self.graph, self.scope = graph, scope
         self.order = [tensor for tensor in in_order(graph.outputs, graph.inputs) if not is_constant(tensor)]
         self.remaining = Counter([source for tensor in self.order for source in tensor.inputs] + list(graph.outputs))

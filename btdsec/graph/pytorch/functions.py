@@ -9,7 +9,7 @@ import numpy as np
 from btdsec.graph.ir import Tensor
 from btdsec.graph.ops import is_constant, scalar, variables
 from btdsec.graph.pytorch.layers import padded
-from btdsec.graph.pytorch.scope import Lowering, Scope, call, literal, torch_dtype
+from btdsec.graph.pytorch.scope import Lowering, Namespace, call, literal, torch_dtype
 
 _INFIX = {"Sub": "-", "Mul": "*", "MatMul": "@", "And": "&", "Or": "|"}
 _COMPARISONS = {"Less": "<", "LessOrEqual": "<=", "Equal": "=="}
@@ -30,65 +30,65 @@ def _infix(symbol: str) -> Lowering:
     return lambda s, t: f"{s.operand(t.inputs[0], left)} {symbol} {s.operand(t.inputs[1], right)}"
 
 
-def _add(s: Scope, t: Tensor) -> str:
+def _add(s: Namespace, t: Tensor) -> str:
     text = _infix("+")(s, t)
     return " - ".join(text.rsplit(" + -", 1)) if not t.inputs[1].shape and (scalar(t.inputs[1]) or 0) < 0 else text
 
 
-def _divide(s: Scope, t: Tensor) -> str:
+def _divide(s: Namespace, t: Tensor) -> str:
     if t.dtype.kind == "f":
         return _infix("/")(s, t)
     return call("torch.div", *map(s.tensor, t.inputs), rounding_mode="trunc")
 
 
-def _power(s: Scope, t: Tensor) -> str:
+def _power(s: Namespace, t: Tensor) -> str:
     return call("torch.pow", *map(s.value, t.inputs))
 
 
-def _extremum(s: Scope, t: Tensor) -> str:
+def _extremum(s: Namespace, t: Tensor) -> str:
     bound = scalar(t.inputs[1])
     if bound is not None:
         return call("torch.clamp", s.tensor(t.inputs[0]), **{"min" if t.op == "Max" else "max": bound})
     return call("torch.maximum" if t.op == "Max" else "torch.minimum", *map(s.tensor, t.inputs))
 
 
-def _clip(s: Scope, t: Tensor) -> str:
+def _clip(s: Namespace, t: Tensor) -> str:
     x, bounds = s.tensor(t.inputs[0]), (t.attrs["min"], t.attrs["max"])
     return call("F.relu6", x) if bounds == (0, 6) else call("torch.clamp", x, *map(literal, bounds))
 
 
-def _gelu(s: Scope, t: Tensor) -> str:
+def _gelu(s: Namespace, t: Tensor) -> str:
     return call("F.gelu", s.tensor(t.inputs[0]), approximate="tanh" if t.attrs.get("approximate") == "tanh" else None)
 
 
-def _elu(s: Scope, t: Tensor) -> str:
+def _elu(s: Namespace, t: Tensor) -> str:
     return call("F.elu", s.tensor(t.inputs[0]), alpha=None if t.attrs["alpha"] == 1 else t.attrs["alpha"])
 
 
-def _reduce(s: Scope, t: Tensor) -> str:
+def _reduce(s: Namespace, t: Tensor) -> str:
     axes, method = tuple(t.attrs["axes"]), f"{s.operand(t.inputs[0])}.{_REDUCTIONS[t.op]}"
     return call(method, dim=axes if len(axes) > 1 else axes[0], keepdim=bool(t.attrs.get("keepdims", 1)) or None)
 
 
-def _reshape(s: Scope, t: Tensor) -> str:
+def _reshape(s: Namespace, t: Tensor) -> str:
     if len(t.shape) == 2 and len(t.inputs[0].shape) > 2:
         return call("torch.flatten", s.tensor(t.inputs[0]), "1")
     return call(f"{s.operand(t.inputs[0])}.reshape", "-1", *map(literal, t.shape[1:]))
 
 
-def _transpose(s: Scope, t: Tensor) -> str:
+def _transpose(s: Namespace, t: Tensor) -> str:
     perm = t.attrs["perm"]
     moved = [axis for axis, source in enumerate(perm) if axis != source]
     method, axes = ("transpose", moved) if len(moved) == 2 else ("permute", perm)
     return call(f"{s.operand(t.inputs[0])}.{method}", *map(literal, axes))
 
 
-def _concat(s: Scope, t: Tensor) -> str:
+def _concat(s: Namespace, t: Tensor) -> str:
     parts = [s.rows(part, like=variables(t)[0]) for part in t.inputs]
     return call("torch.cat", f"[{', '.join(parts)}]", dim=t.attrs["axis"])
 
 
-def _slice(s: Scope, t: Tensor) -> str:
+def _slice(s: Namespace, t: Tensor) -> str:
     text, shape = s.operand(t.inputs[0]), t.inputs[0].shape
     index = [":"] * len(shape)
     for start, end, axis, step in zip(*(t.attrs[key] for key in ("starts", "ends", "axes", "steps")), strict=True):
@@ -103,7 +103,7 @@ def _slice(s: Scope, t: Tensor) -> str:
     return f"{text}[{', '.join(index)}]" if index else text
 
 
-def _pad(s: Scope, t: Tensor) -> str:
+def _pad(s: Namespace, t: Tensor) -> str:
     (before, after), mode = np.reshape(t.attrs["pads"], (2, -1)), t.attrs.get("mode", "constant")
     first = int(np.argmax((before != 0) | (after != 0)))
     if mode == "constant":
@@ -112,7 +112,7 @@ def _pad(s: Scope, t: Tensor) -> str:
     return padded(s.tensor(t.inputs[0]), before[first:], after[first:], mode=_PAD_MODES[mode])
 
 
-def _where(s: Scope, t: Tensor) -> str:
+def _where(s: Namespace, t: Tensor) -> str:
     condition, *choices = t.inputs
     numbers = not all(map(is_constant, choices)) or t.dtype.kind == "f"
     return call("torch.where", s.tensor(condition), *map(s.value if numbers else s.tensor, choices))

@@ -11,7 +11,7 @@ import numpy as np
 from btdsec.graph.ir import FLOAT, Graph, Tensor
 from btdsec.graph.names import is_embedding, parameters
 from btdsec.graph.ops import is_constant
-from btdsec.graph.pytorch.scope import Lowering, Scope, call, literal
+from btdsec.graph.pytorch.scope import Lowering, Namespace, call, literal
 from btdsec.graph.runtime import evaluate
 from btdsec.graph.windows import Window
 
@@ -33,7 +33,7 @@ def padded(x: str, before: Any, after: Any, **options: Any) -> str:
     return call("F.pad", x, literal([amount for pair in reversed(pairs) for amount in pair]), **options)
 
 
-def _convolve(s: Scope, t: Tensor, x: str, **options: Any) -> str:
+def _convolve(s: Namespace, t: Tensor, x: str, **options: Any) -> str:
     window, groups, kind = Window.of(t), t.attrs.get("group", 1), f"{t.op}{len(t.shape) - 2}d"
     options = {"stride": _short(window.strides, 1), **options, "dilation": _short(window.dilations, 1)}
     options["groups"] = groups if groups != 1 else None
@@ -44,14 +44,14 @@ def _convolve(s: Scope, t: Tensor, x: str, **options: Any) -> str:
     return s.layer(t, call(f"nn.{kind}", *sizes, **options, bias=None if len(t.inputs) > 2 else False), x)
 
 
-def _conv(s: Scope, t: Tensor) -> str:
+def _conv(s: Namespace, t: Tensor) -> str:
     window, x = Window.of(t), s.tensor(t.inputs[0])
     if window.fits_even_padding(ceil_mode=False):
         return _convolve(s, t, x, padding=_short(window.before, 0))
     return _convolve(s, t, padded(x, window.before, window.after))
 
 
-def _conv_transpose(s: Scope, t: Tensor) -> str:
+def _conv_transpose(s: Namespace, t: Tensor) -> str:
     window, x = Window.of(t), s.tensor(t.inputs[0])
     full = (np.array(window.source) - 1) * window.strides + window.span
     extra = np.array(window.target) - full + 2 * np.array(window.before)
@@ -66,7 +66,7 @@ def _conv_transpose(s: Scope, t: Tensor) -> str:
     return padded(y, -np.array(window.before), beyond - grown)
 
 
-def _pool(s: Scope, t: Tensor, window: Window, x: str, **options: Any) -> str:
+def _pool(s: Namespace, t: Tensor, window: Window, x: str, **options: Any) -> str:
     kind = "Max" if t.op == "MaxPool" else "Avg"
     stride = None if window.strides == window.kernel else _short(window.strides)
     layer = call(f"nn.{kind}Pool{len(window.kernel)}d", literal(_short(window.kernel)), stride=stride, **options)
@@ -82,7 +82,7 @@ def _even_padding(window: Window) -> dict[str, Any] | None:
     return None
 
 
-def _max_pool(s: Scope, t: Tensor) -> str:
+def _max_pool(s: Namespace, t: Tensor) -> str:
     window, x = Window.of(t), s.tensor(t.inputs[0])
     options = _even_padding(window)
     if options is None:
@@ -90,7 +90,7 @@ def _max_pool(s: Scope, t: Tensor) -> str:
     return _pool(s, t, window, x, **options, dilation=_short(window.dilations, 1))
 
 
-def _average_pool(s: Scope, t: Tensor) -> str:
+def _average_pool(s: Namespace, t: Tensor) -> str:
     window, x = Window.of(t), s.tensor(t.inputs[0])
     include_pad, dilated = bool(t.attrs.get("count_include_pad", 0)), max(window.dilations) > 1
     counts, options = window.counts(include_pad), _even_padding(window)
@@ -109,12 +109,12 @@ def _average_pool(s: Scope, t: Tensor) -> str:
     return y if (counts == taps).all() else f"{y} * {s.buffer(f'{s.names[t]}_edges', (taps / counts).astype(FLOAT))}"
 
 
-def _global_pool(s: Scope, t: Tensor) -> str:
+def _global_pool(s: Namespace, t: Tensor) -> str:
     kind = "Max" if t.op == "GlobalMaxPool" else "Avg"
     return s.layer(t, f"nn.Adaptive{kind}Pool{len(t.shape) - 2}d(1)", s.tensor(t.inputs[0]))
 
 
-def _linear(s: Scope, t: Tensor) -> str:
+def _linear(s: Namespace, t: Tensor) -> str:
     sizes = map(literal, t.inputs[1].shape[::-1])
     return s.layer(t, call("nn.Linear", *sizes, bias=None if len(t.inputs) > 2 else False), s.tensor(t.inputs[0]))
 
@@ -124,33 +124,33 @@ def _epsilon(t: Tensor) -> float | None:
     return None if np.float32(epsilon) == _EPSILON else epsilon
 
 
-def _batch_norm(s: Scope, t: Tensor) -> str:
+def _batch_norm(s: Namespace, t: Tensor) -> str:
     layer = call(f"nn.BatchNorm{max(len(t.shape) - 2, 1)}d", literal(t.shape[1]), eps=_epsilon(t))
     return s.layer(t, layer, s.tensor(t.inputs[0]), num_batches_tracked=np.zeros((), np.int64))
 
 
-def _instance_norm(s: Scope, t: Tensor) -> str:
+def _instance_norm(s: Namespace, t: Tensor) -> str:
     layer = call(f"nn.InstanceNorm{len(t.shape) - 2}d", literal(t.shape[1]), eps=_epsilon(t), affine=True)
     return s.layer(t, layer, s.tensor(t.inputs[0]))
 
 
-def _layer_norm(s: Scope, t: Tensor) -> str:
+def _layer_norm(s: Namespace, t: Tensor) -> str:
     shape = t.shape[t.attrs["axis"] :]
     layer = call("nn.LayerNorm", literal(shape if len(shape) > 1 else shape[0]), eps=_epsilon(t))
     return s.layer(t, layer, s.tensor(t.inputs[0]))
 
 
-def _local_response_norm(s: Scope, t: Tensor) -> str:
+def _local_response_norm(s: Namespace, t: Tensor) -> str:
     options = {"alpha": t.attrs["alpha"], "beta": t.attrs["beta"], "k": t.attrs["bias"]}
     return s.layer(t, call("nn.LocalResponseNorm", literal(t.attrs["size"]), **options), s.tensor(t.inputs[0]))
 
 
-def _prelu(s: Scope, t: Tensor) -> str:
+def _prelu(s: Namespace, t: Tensor) -> str:
     slopes = t.inputs[1].value.reshape(-1)
     return s.layer(t, f"nn.PReLU({len(slopes)})", s.tensor(t.inputs[0]), weight=slopes)
 
 
-def _gather(s: Scope, t: Tensor) -> str:
+def _gather(s: Namespace, t: Tensor) -> str:
     data, indices = t.inputs
     if is_embedding(t):
         index = s.operand(indices) if indices.dtype in (np.int32, np.int64) else f"{s.operand(indices)}.long()"
@@ -159,7 +159,7 @@ def _gather(s: Scope, t: Tensor) -> str:
     return f"{source}[{':, ' * (t.attrs.get('axis', 0) % len(data.shape))}{s.value(indices)}]"
 
 
-def _resize(s: Scope, t: Tensor) -> str:
+def _resize(s: Namespace, t: Tensor) -> str:
     x, mode = t.inputs[0], t.attrs.get("mode", "nearest")
     transform = t.attrs.get("coordinate_transformation_mode", "half_pixel")
     scales = np.divide(t.shape[2:], x.shape[2:])

@@ -37,7 +37,7 @@ def torch_dtype(dtype: np.dtype) -> str:
     return f"torch.{dtype.name}"
 
 
-class Scope:
+class Namespace:
     def __init__(self, graph: Graph) -> None:
         self.names = name_tensors(graph)
         self.members: list[str] = []
@@ -85,4 +85,4 @@ class Scope:
         return f"self.{name}({argument})"
 
 
-Lowering = Callable[[Scope, Tensor], str]
+Lowering = Callable[[Namespace, Tensor], str]

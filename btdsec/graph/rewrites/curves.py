@@ -16,7 +16,7 @@ import sympy
 
 from btdsec.graph.formula import NUMERIC, apply, numeric
 from btdsec.graph.ir import Tensor, elementwise
-from btdsec.tracer.summary.breakpoints import around_breakpoints
+from btdsec.tracer.breakpoints import around_breakpoints
 
 X = sympy.Symbol("x")
 TOLERANCE = 1e-5

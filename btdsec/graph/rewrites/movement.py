@@ -15,7 +15,7 @@ from btdsec.graph.ir import Shape, Tensor, constant, elementwise, reshape, trans
 from btdsec.graph.ops import ELEMENTWISE, MOVES, aligned, compact, is_constant, variables
 from btdsec.graph.rewrites.engine import Usage
 
-Digit = tuple[int, int]
+AxisFactor = tuple[int, int]
 
 
 def chain_of(t: Tensor) -> list[Tensor]:
@@ -27,9 +27,9 @@ def chain_of(t: Tensor) -> list[Tensor]:
     return chain[::-1]
 
 
-def _split(digits: Sequence[Digit], shape: Shape) -> list[list[Digit]] | None:
+def _split(digits: Sequence[AxisFactor], shape: Shape) -> list[list[AxisFactor]] | None:
     """The digits of each axis, or None if an axis ends in the middle of a digit that does not divide there."""
-    left, axes = list(digits), list[list[Digit]]()
+    left, axes = list(digits), list[list[AxisFactor]]()
     for need in shape:
         axes.append([])
         while need > 1:
@@ -44,8 +44,8 @@ def _split(digits: Sequence[Digit], shape: Shape) -> list[list[Digit]] | None:
     return axes
 
 
-def _joined(digits: Sequence[Digit]) -> list[Digit]:
-    joined: list[Digit] = []
+def _joined(digits: Sequence[AxisFactor]) -> list[AxisFactor]:
+    joined: list[AxisFactor] = []
     for length, stride in digits:
         if joined and joined[-1][1] == length * stride:
             length *= joined.pop()[0]
@@ -54,7 +54,7 @@ def _joined(digits: Sequence[Digit]) -> list[Digit]:
     return joined
 
 
-def _digits(chain: Sequence[Tensor]) -> list[Digit] | None:
+def _digits(chain: Sequence[Tensor]) -> list[AxisFactor] | None:
     digits = _joined([(math.prod(chain[0].shape), 1)])
     for move in chain:
         if move.op == "Transpose":
@@ -65,7 +65,7 @@ def _digits(chain: Sequence[Tensor]) -> list[Digit] | None:
     return digits
 
 
-def _by_axes(x: Tensor, digits: Sequence[Digit], shape: Shape) -> Tensor | None:
+def _by_axes(x: Tensor, digits: Sequence[AxisFactor], shape: Shape) -> Tensor | None:
     """The same order by transposing the axes that `x` has, if each digit is a run of those."""
     strides = [math.prod(x.shape[axis + 1 :]) for axis in range(len(x.shape))]
     if not {stride for _, stride in digits} <= set(strides):
@@ -77,7 +77,7 @@ def _by_axes(x: Tensor, digits: Sequence[Digit], shape: Shape) -> Tensor | None:
     return reshape(transpose(x, (*unit, *long)), shape)
 
 
-def _spellings(x: Tensor, digits: Sequence[Digit], shape: Shape) -> Iterator[Tensor | None]:
+def _spellings(x: Tensor, digits: Sequence[AxisFactor], shape: Shape) -> Iterator[Tensor | None]:
     if len(digits) < 2:
         yield reshape(x, shape)
         return

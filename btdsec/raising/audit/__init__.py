@@ -16,19 +16,19 @@ import numpy as np
 
 from btdsec.graph.ir import in_order
 from btdsec.raising.audit import witnesses
-from btdsec.raising.field import Mismatch
-from btdsec.raising.kernel import Explanation, Output, Rounds
-from btdsec.raising.layout import Layout
-from btdsec.raising.scope import Region, Scope
-from btdsec.raising.transcription import transcribed
+from btdsec.raising.layouts.layout import Layout
+from btdsec.raising.operators.transcription import transcribed
+from btdsec.raising.sampling.sampled_tensor import Mismatch
+from btdsec.raising.sampling.scope import Region, Scope
+from btdsec.raising.search.explanation import Explanation, Output, Rounds
 from btdsec.tracer.errors import BtdsecError, LimitError, UnsupportedError
-from btdsec.tracer.summary.accounting import gates
-from btdsec.tracer.summary.formula import NO_ADDRESSES
-from btdsec.tracer.summary.memory import Memory
-from btdsec.tracer.summary.special_cases import SIGNS, Case, argument_in, listing, nodes_behind, special_case
+from btdsec.tracer.summary.audit.accounting import gates
+from btdsec.tracer.summary.audit.special_cases import SIGNS, Case, argument_in, listing, nodes_behind, special_case
+from btdsec.tracer.summary.audit.variants import Motif, Variants
+from btdsec.tracer.summary.formulas.formula import NO_ADDRESSES
 from btdsec.tracer.summary.summary import Summary
-from btdsec.tracer.summary.values import Node
-from btdsec.tracer.summary.variants import Motif, Variants
+from btdsec.tracer.symbolic.memory import Memory
+from btdsec.tracer.symbolic.values import Node
 
 FEW = 8  # tests outside all loops; more are a layer that was unrolled
 SMALL = 1 << 14  # elements of a tensor that can be looked at one by one

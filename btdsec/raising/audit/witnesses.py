@@ -11,14 +11,14 @@ import numpy as np
 
 from btdsec.graph.ir import FLOAT, Graph, Tensor, in_order
 from btdsec.graph.runtime import evaluate
-from btdsec.raising.elements import Elements
-from btdsec.raising.field import close
-from btdsec.raising.kernel import Explanation
-from btdsec.raising.layout import Layout
-from btdsec.raising.lifting import COMPARISONS, EXTREMES, OPERATORS
-from btdsec.raising.scope import Region
-from btdsec.tracer.summary.curves import FUNCTIONS
-from btdsec.tracer.summary.formula import NO_ADDRESSES, Formula, Term
+from btdsec.raising.layouts.layout import Layout
+from btdsec.raising.operators.lifting import COMPARISONS, EXTREMES, OPERATORS
+from btdsec.raising.sampling.elements import Elements
+from btdsec.raising.sampling.sampled_tensor import close
+from btdsec.raising.sampling.scope import Region
+from btdsec.raising.search.explanation import Explanation
+from btdsec.tracer.summary.formulas.curves import FUNCTIONS
+from btdsec.tracer.summary.formulas.formula import NO_ADDRESSES, Formula, Term
 
 Part = Formula | Term
 OPS = OPERATORS | COMPARISONS | EXTREMES

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from btdsec.raising import shapes
-from btdsec.raising.elements import Elements
-from btdsec.raising.kernel import Hypothesis, Output
-from btdsec.raising.layout import Layout
+from btdsec.raising.layouts.layout import Layout
+from btdsec.raising.layouts.placed import Placed
 from btdsec.raising.probing.probe import Identity, Probe
-from btdsec.raising.result import Placed
-from btdsec.raising.scope import Region
-from btdsec.tracer.summary.formula import Formula, Formulas
-from btdsec.tracer.summary.memory import Memory
+from btdsec.raising.sampling.elements import Elements
+from btdsec.raising.sampling.scope import Region
+from btdsec.raising.search import shapes
+from btdsec.raising.search.explanation import Hypothesis, Output
+from btdsec.tracer.summary.formulas.formula import Formula, Formulas
+from btdsec.tracer.symbolic.memory import Memory
 
 FIRST = 0x4000_0000  # positions are counted from the bits of 2.0, which keeps millions of them ordinary floats
 BASE = 1 << 32  # of the addresses that the sources are given

@@ -13,11 +13,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from btdsec.raising import shapes, windows
-from btdsec.raising.field import along, flat, require
-from btdsec.raising.layout import Layout
+from btdsec.raising.layouts.layout import Layout
+from btdsec.raising.operators import windows
+from btdsec.raising.operators.windows import AxisWindow
 from btdsec.raising.probing.response import Response
-from btdsec.raising.windows import Window
+from btdsec.raising.sampling.sampled_tensor import along, flat, require
+from btdsec.raising.search import shapes
 
 IMPULSES, BLIND_IMPULSES = 8, 24  # that reach something, with and without a shape for the input
 MAX_IMPULSES = 256
@@ -29,7 +30,7 @@ RANKED, TRIED = 20_000, 3  # pairs of shapes
 class Geometry(NamedTuple):
     source: Layout
     result: Layout
-    windows: tuple[Window, ...]
+    windows: tuple[AxisWindow, ...]
     groups: int
 
     @property
@@ -135,7 +136,7 @@ def _fitted(reaches: Reaches, source: Layout, result: Layout) -> Geometry:
     return Geometry(source, result, tuple(tightest), _groups(source, result, own[0], theirs[0]))
 
 
-def _slack(impulses: np.ndarray, window: Window) -> tuple[int, int]:
+def _slack(impulses: np.ndarray, window: AxisWindow) -> tuple[int, int]:
     """On a small map, windows of one size fit under several strides. The true one reaches least."""
     taps = window.tap(np.arange(window.outputs)[:, None], np.unique(impulses))
     return int((taps >= 0).sum()), window.size

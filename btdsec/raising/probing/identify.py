@@ -6,10 +6,10 @@ from contextlib import suppress
 
 import numpy as np
 
-from btdsec.raising.field import Mismatch, require
 from btdsec.raising.probing import layers
 from btdsec.raising.probing.copies import Copy
 from btdsec.raising.probing.probe import Identity, Probe
+from btdsec.raising.sampling.sampled_tensor import Mismatch, require
 
 
 def identify(probe: Probe) -> Identity | Copy:

@@ -7,14 +7,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from btdsec.graph.ir import FLOAT, Tensor, in_order, reshape
-from btdsec.raising.field import Mismatch, require
-from btdsec.raising.layout import Layout
-from btdsec.raising.probing import holdings
+from btdsec.raising.layouts.layout import Layout
+from btdsec.raising.layouts.placed import Placed, sources_of
+from btdsec.raising.probing import live_tensors
 from btdsec.raising.probing.copies import Copy
-from btdsec.raising.probing.holdings import Held
 from btdsec.raising.probing.identify import identify
+from btdsec.raising.probing.live_tensors import Held
 from btdsec.raising.probing.probe import Identity
-from btdsec.raising.result import Kernel, Placed, sources_of
+from btdsec.raising.result import Kernel
+from btdsec.raising.sampling.sampled_tensor import Mismatch, require
 from btdsec.tracer.process.effects import Step
 from btdsec.tracer.process.inference import Inference
 from btdsec.tracer.process.words import Words
@@ -32,7 +33,7 @@ class Kernels:
 
     def identify(self, skipped: Sequence[Step], span: Sequence[Step], results: list[Words]) -> Results:
         """The mark must lie at the span's start, after the skipped steps."""
-        inputs = holdings.inputs_of(span, self._surviving(skipped))
+        inputs = live_tensors.inputs_of(span, self._surviving(skipped))
         found: Results = []
         for words in sorted(results, key=len, reverse=True):
             try:
@@ -50,17 +51,17 @@ class Kernels:
 
     def _one(self, span: Sequence[Step], inputs: list[Held], result: Words) -> Identity | Copy:
         """A copy that has not been raised is seen through, which turns im2col and a product into a convolution."""
-        joined = list(holdings.concatenated(inputs))
+        joined = list(live_tensors.concatenated(inputs))
         options = [inputs] if len(joined) == len(inputs) else [joined, inputs]
         for option in reversed(options) if all(len(held.words) == len(result) for held in inputs) else options:
             try:
-                return identify(holdings.probe_of(self._inference, span, option, result))
+                return identify(live_tensors.probe_of(self._inference, span, option, result))
             except Mismatch as mismatch:
                 failure = mismatch
         if all(held.index is None for held in inputs):
             raise failure
         raised = [_raised(held) for held in inputs]
-        found = identify(holdings.probe_of(self._inference, span, raised, result))
+        found = identify(live_tensors.probe_of(self._inference, span, raised, result))
         for position, (old, new) in enumerate(zip(inputs, raised, strict=True)):
             if new is not old:
                 self._held = [new if held is old else held for held in self._held]
@@ -71,7 +72,7 @@ class Kernels:
     def record(self, steps: Sequence[Step], named: Step, results: Results, later: Sequence[Step]) -> None:
         """The steps have run. `named` gives their kernel its address."""
         kept = self._surviving(steps)
-        self._held = [held for held in kept if holdings.is_needed(held.words, later, self._inference.outputs)]
+        self._held = [held for held in kept if live_tensors.is_needed(held.words, later, self._inference.outputs)]
         for words, found in results:
             if isinstance(found, Copy) and _can_wait(found):
                 whole = np.array_equal(found.index, np.arange(found.sources[0].buffer.size))

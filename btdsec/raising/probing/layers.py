@@ -1,4 +1,4 @@
-"""A kernel as one layer: a convolution, product or pool of each input, or the input itself, and then a tail."""
+"""A kernel as one layer: a convolution, product or pool of each input, or the input itself, and an epilogue."""
 
 from __future__ import annotations
 
@@ -9,14 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from btdsec.graph.ir import Tensor, constant, elementwise, reshape
-from btdsec.raising import arrangements, convolution, pooling
-from btdsec.raising.field import Mismatch, require
-from btdsec.raising.layout import Layout
-from btdsec.raising.probing import geometry, tail, weights
+from btdsec.raising.layouts import candidates
+from btdsec.raising.layouts.layout import Layout
+from btdsec.raising.layouts.placed import Placed
+from btdsec.raising.operators import convolution, pooling
+from btdsec.raising.probing import epilogue, geometry, weights
 from btdsec.raising.probing.geometry import Geometry, Reaches
 from btdsec.raising.probing.probe import Identity, Probe, agree
 from btdsec.raising.probing.response import Response
-from btdsec.raising.result import Placed
+from btdsec.raising.sampling.sampled_tensor import Mismatch, require
 from btdsec.tracer.noise import noise
 
 DENSE = 0.75  # the share of outputs that one input must reach in a matrix product on a map
@@ -55,7 +56,7 @@ def _over_maps(response: Response) -> Iterator[_Core]:
 
 
 def _sliding(response: Response, found: Geometry) -> Iterator[_Core]:
-    x, shape = arrangements.reread(response.source, found.source).tensor, found.result.shape
+    x, shape = candidates.reread(response.source, found.source).tensor, found.result.shape
     pools = pooling.candidates(x, shape, found.windows, mean=response.is_linear) if found.is_channelwise else []
     for pool in pools if not all(window.is_identity for window in found.windows) else ():
         yield _Core(pool, found.result, response.source, found.source)
@@ -96,7 +97,7 @@ def _cores(probe: Probe, position: int) -> Iterator[_Core]:
 
 def _aligned(source: Placed, layout: Layout) -> Tensor:
     if source.layout.size == layout.size:
-        return arrangements.reread(source, layout).tensor
+        return candidates.reread(source, layout).tensor
     require(source.layout.size in (1, layout.shape[0]), "its inputs do not broadcast")
     return reshape(source.layout.stored(source.tensor), (1, source.layout.size, *[1] * (len(layout.shape) - 1)))
 
@@ -108,9 +109,9 @@ def _elementwise(probe: Probe, layout: Layout) -> Tensor:
         options.append([elementwise(op, *parts, constant(0)) for op in ("Max", "Min")])
     for cores in options:
         with suppress(Mismatch):
-            return tail.fitted(probe, cores, layout)
+            return epilogue.fitted(probe, cores, layout)
     require(layout.size > layout.shape[0], "it is element-wise, but its curve is not a known one")
-    return tail.fitted(probe, parts, layout, per_element=True)
+    return epilogue.fitted(probe, parts, layout, per_element=True)
 
 
 def layer(probe: Probe) -> Identity:
@@ -128,7 +129,7 @@ def layer(probe: Probe) -> Identity:
                 others[core.layout] = [_matching(probe, k, core.layout) for k in mixing[1:]]
             cores = [core, *others[core.layout]]
             rest = [_aligned(source, core.layout) for k, source in enumerate(probe.sources) if k not in mixing]
-            tensor = tail.fitted(probe, [*(each.tensor for each in cores), *rest], core.layout)
+            tensor = epilogue.fitted(probe, [*(each.tensor for each in cores), *rest], core.layout)
             return Identity(
                 tensor, core.layout, tuple((c.source, c.reading) for c in cores if c.source.layout != c.reading)
             )
@@ -146,7 +147,7 @@ def softmax(probe: Probe) -> Identity:
     (source, *others), first = probe.sources, probe.samples(1)[0].output
     require(not others and source.buffer.size == probe.size > 1, "it is no softmax")
     op, total = ("Softmax", first.sum()) if first.min() >= 0 else ("LogSoftmax", np.exp(first).sum())
-    whole = arrangements.reread(source, Layout.plain((probe.size,)))
+    whole = candidates.reread(source, Layout.plain((probe.size,)))
     for placed, axis in [(whole, 0), *((source, axis) for axis in range(len(source.layout.shape)))]:
         if np.isclose(total * placed.layout.shape[axis], probe.size, 1e-3):
             tensor = Tensor(op, (placed.tensor,), placed.tensor.shape, {"axis": axis + 1})

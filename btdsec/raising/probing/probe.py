@@ -10,9 +10,9 @@ import numpy as np
 
 from btdsec.graph.ir import Graph, Tensor
 from btdsec.graph.runtime import Session
-from btdsec.raising.field import require
-from btdsec.raising.layout import Layout
-from btdsec.raising.result import Placed
+from btdsec.raising.layouts.layout import Layout
+from btdsec.raising.layouts.placed import Placed
+from btdsec.raising.sampling.sampled_tensor import require
 from btdsec.tracer.noise import noise
 
 SCALES = (1, 16, 1 / 4, 4, 256, 2)  # of the samples' inputs, in turn

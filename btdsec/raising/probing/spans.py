@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from btdsec.raising.probing.holdings import results_of
+from btdsec.raising.probing.live_tensors import results_of
 from btdsec.tracer.process.effects import Step
 from btdsec.tracer.process.words import Words
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from btdsec.raising.field import flat, require
+from btdsec.raising.operators.windows import AxisWindow
 from btdsec.raising.probing.geometry import Geometry
 from btdsec.raising.probing.probe import agree
 from btdsec.raising.probing.response import Response
-from btdsec.raising.windows import Window
+from btdsec.raising.sampling.sampled_tensor import flat, require
 
 LOCATED_FROM = 1 << 18  # weights of a matrix, from which it is looked for in memory
 MAX_PROBED = 1 << 25  # weights of one layer that are read by impulses
@@ -26,7 +26,7 @@ class _Phase(NamedTuple):
     outputs: np.ndarray  # [position, tap]
 
 
-def _phases(window: Window) -> list[_Phase]:
+def _phases(window: AxisWindow) -> list[_Phase]:
     """Together they meet every tap that any input does."""
     shifted = np.arange(window.inputs)[:, None] + window.before - np.arange(window.size) * window.dilation
     outputs, rest = np.divmod(shifted, window.stride)

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from btdsec.tracer.architectures import pointer_size
 from btdsec.tracer.errors import InputError
-from btdsec.tracer.formats.reader import printable
-from btdsec.tracer.memory import pointer_size
 from btdsec.tracer.program import Image
+from btdsec.tracer.reader import printable
 
 INPUT, OUTPUT, SCRATCH, WEIGHTS = POINTERS = ("@input", "@output", "@scratch", "@weights")
 MAX_INTEGERS, MAX_FLOATS = 16, 8

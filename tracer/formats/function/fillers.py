@@ -10,12 +10,12 @@ import numpy as np
 from btdsec.tracer import limits
 from btdsec.tracer.errors import BtdsecError, InputError
 from btdsec.tracer.formats.elf import Elf
-from btdsec.tracer.formats.reader import printable
 from btdsec.tracer.formats.startup import around
 from btdsec.tracer.memory import AddressSpace, changed_words, spans_of, words_at
 from btdsec.tracer.program import Image, Unknown
+from btdsec.tracer.reader import printable
 from btdsec.tracer.references import references
-from btdsec.tracer.runners.machine import MissingImportError, Step
+from btdsec.tracer.runners.machine import Invocation, MissingImportError
 from btdsec.tracer.runners.rehearsal import Rehearsal
 
 MAX_FUNCTIONS = 500
@@ -92,7 +92,7 @@ def _tried(image: Image, entry: int) -> tuple[Image, BtdsecError | None]:
     with Rehearsal(image, [entry], [range(start, start + AREA)]) as rehearsal:
         rehearsal.space.view(start, AREA).view(np.float32)[:] = SAMPLE
         try:
-            rehearsal.call(Step.of(entry, (start,) * 4, (SAMPLE,) * 4), limits.EXPORT_SECONDS)
+            rehearsal.call(Invocation.of(entry, (start,) * 4, (SAMPLE,) * 4), limits.EXPORT_SECONDS)
         except BtdsecError as failure:
             return rehearsal.snapshot(), failure
         return rehearsal.snapshot(), None

@@ -12,6 +12,8 @@ from itertools import combinations, islice
 import numpy as np
 
 from btdsec.tracer import limits
+from btdsec.tracer.architectures import ARCHITECTURES
+from btdsec.tracer.disassembly import FLOAT_PRODUCT, ExploredFunction, decode, explore, target_of
 from btdsec.tracer.errors import BtdsecError, InputError, UnsupportedError
 from btdsec.tracer.formats.elf import Elf
 from btdsec.tracer.formats.entries import entry_named
@@ -23,7 +25,6 @@ from btdsec.tracer.formats.function.signature import Signature, signature_of
 from btdsec.tracer.formats.function.statics import static_signature
 from btdsec.tracer.formats.quantised import refuse_quantised_code
 from btdsec.tracer.formats.startup import started
-from btdsec.tracer.instructions import FLOAT_PRODUCT, FLOWS, Function, decode, explore, target_of
 from btdsec.tracer.memory import is_code, segment_at
 from btdsec.tracer.program import RESERVED, Image, Program, Segment
 from btdsec.tracer.runners.emulator import Emulator
@@ -35,7 +36,7 @@ HEAP_SIZE = 8 * limits.MIB
 CALL_SITE_REACH = 200  # instructions before a call that may set up its arguments
 
 
-def _count(pattern: re.Pattern[str], function: Function) -> int:
+def _count(pattern: re.Pattern[str], function: ExploredFunction) -> int:
     return sum(bool(pattern.match(f"{row.mnemonic} {row.operands}")) for row in function.instructions.values())
 
 
@@ -59,7 +60,7 @@ def _likely_functions(image: Image) -> Iterator[int]:
 
 class CallGraph:
     def __init__(self, elf: Elf) -> None:
-        self.elf, self.functions = elf, dict[int, Function]()
+        self.elf, self.functions = elf, dict[int, ExploredFunction]()
         pending, total = [*_likely_functions(elf.image), *elf.functions.values(), elf.entry], 0
         while pending:
             if (entry := pending.pop()) not in self.functions and is_code(elf.image, entry):
@@ -103,9 +104,12 @@ class CallGraph:
         }
 
 
-def _arguments_at(image: Image, caller: Function, site: int) -> list[int]:
+def _arguments_at(image: Image, caller: ExploredFunction, site: int) -> list[int]:
     """Step through the caller in address order, leaving out its calls, its branches and whatever faults."""
-    flow, before = FLOWS[image.isa], sorted(row for row in caller.instructions.values() if row.address < site)
+    flow, before = (
+        ARCHITECTURES[image.isa].flow,
+        sorted(row for row in caller.instructions.values() if row.address < site),
+    )
     with closing(Emulator.of(image)) as emulator:
         emulator.prepare([0] * 4)
         for row in before[-CALL_SITE_REACH:]:

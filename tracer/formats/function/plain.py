@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from btdsec.tracer.companions import beside
 from btdsec.tracer.errors import InputError, LimitError, RunError, UnsupportedError
-from btdsec.tracer.formats.companions import beside
 from btdsec.tracer.formats.elf import Elf
 from btdsec.tracer.formats.entries import entry_named, only_entry
 from btdsec.tracer.formats.function import calling, fillers
@@ -20,10 +20,10 @@ from btdsec.tracer.formats.function.routines import with_routines
 from btdsec.tracer.formats.function.signature import Signature, signature_of
 from btdsec.tracer.formats.function.survey import ALIGNMENT
 from btdsec.tracer.formats.quantised import refuse_quantised_code
-from btdsec.tracer.formats.reader import map_file
 from btdsec.tracer.formats.tensors import FLOAT, checked_shape
 from btdsec.tracer.memory import PAGE, AddressSpace, align, zeros
 from btdsec.tracer.program import Buffer, Call, Frame, Image, Program, Segment, View
+from btdsec.tracer.reader import map_file
 from btdsec.tracer.runners.machine import AccessError
 from btdsec.tracer.target import Target
 

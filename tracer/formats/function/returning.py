@@ -9,12 +9,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from btdsec.tracer.instructions import FLOWS, LEAVES, Function, Instruction, explore, target_of
+from btdsec.tracer.architectures import ARCHITECTURES, thumb_bit
+from btdsec.tracer.disassembly import LEAVES, Disassembled, ExploredFunction, explore, target_of
 from btdsec.tracer.memory import is_code
-from btdsec.tracer.program import Image, Isa
+from btdsec.tracer.program import Image
 
-INTEGER: dict[Isa, str] = {"x86-64": r"[re]?ax|al", "aarch64": r"[wx]0", "arm": r"r0"}
-FLOAT: dict[Isa, str] = {"x86-64": r"[xyz]mm0", "aarch64": r"[bhsdqv]0", "arm": r"[sdq]0"}
 _ONLY_READS = re.compile(
     r"v?st|v?push|(cmp|cmn|bt|call|jmp|b[lrx]*)(\.w)?$|v?p?test|v?u?comis|[fv]?c?cmpe?\b|tst|[ct]bn?z"
 )
@@ -22,20 +21,20 @@ _ONE_FLOAT = re.compile(r"v?(\w+ss|movaps|movd) xmm0,|\S+ s0,")
 
 
 class _Paths:
-    def __init__(self, image: Image, function: Function, register: str) -> None:
-        self.rows, self.flow = function.instructions, FLOWS[image.isa]
+    def __init__(self, image: Image, function: ExploredFunction, register: str) -> None:
+        self.rows, self.flow = function.instructions, ARCHITECTURES[image.isa].flow
         self.register = re.compile(rf"\b({register})\b")
         self.after: dict[int, list[int]] = {}
         self.before: defaultdict[int, list[int]] = defaultdict(list)
         for row in self.rows.values():
             target = target_of(row) if self.flow.branch.match(_text(row)) else None
-            ways = [] if target is None else [target | (function.entry & 1 if image.isa == "arm" else 0)]
+            ways = [] if target is None else [target | thumb_bit(image.isa, function.entry)]
             ways += [] if self.flow.end.match(_text(row)) else [row.address + row.size]
             self.after[row.address] = [way for way in ways if way in self.rows]
             for way in self.after[row.address]:
                 self.before[way].append(row.address)
 
-    def nearest(self, starts: Iterable[int], edges: Mapping[int, list[int]]) -> Iterator[Instruction]:
+    def nearest(self, starts: Iterable[int], edges: Mapping[int, list[int]]) -> Iterator[Disassembled]:
         """On each path from the starts, the first instruction that touches the register or is a call."""
         seen, pending = set(), [way for start in starts for way in edges[start]]
         while pending:
@@ -46,14 +45,14 @@ class _Paths:
                 else:
                     pending += edges[at]
 
-    def last(self) -> list[Instruction]:
+    def last(self) -> list[Disassembled]:
         return list(self.nearest([at for at, row in self.rows.items() if LEAVES.match(_text(row))], self.before))
 
-    def writes(self, row: Instruction) -> bool:
+    def writes(self, row: Disassembled) -> bool:
         return bool(self.register.match(row.operands)) and not _ONLY_READS.match(row.mnemonic)
 
 
-def _text(row: Instruction) -> str:
+def _text(row: Disassembled) -> str:
     return f"{row.mnemonic} {row.operands}"
 
 
@@ -70,7 +69,7 @@ def may_return(image: Image, entry: int, register: str, depth: int = 3) -> bool:
 
 def returns_float(image: Image, entry: int) -> bool:
     """Whether every path ends by writing one float that nothing reads. Compilers emit no such code otherwise."""
-    paths = _Paths(image, explore(image, entry), FLOAT[image.isa])
+    paths = _Paths(image, explore(image, entry), ARCHITECTURES[image.isa].float_result)
     last = paths.last()
     left = all(paths.writes(row) and _ONE_FLOAT.match(_text(row)) for row in last)
     return bool(last) and left and not any(paths.nearest([row.address for row in last], paths.after))

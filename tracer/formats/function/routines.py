@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from btdsec.tracer.disassembly import explore, has_vex
 from btdsec.tracer.errors import BtdsecError
-from btdsec.tracer.instructions import explore, has_vex
 from btdsec.tracer.memory import is_code
 from btdsec.tracer.program import Image
 from btdsec.tracer.runners.emulator import Emulator

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from btdsec.tracer.disassembly import explore
 from btdsec.tracer.errors import InputError, UnsupportedError
 from btdsec.tracer.formats.function.calling import INPUT, OUTPUT, Arguments
 from btdsec.tracer.formats.function.survey import Survey, Use
 from btdsec.tracer.formats.tensors import FLOAT
-from btdsec.tracer.instructions import explore
 from btdsec.tracer.program import Image
-from btdsec.tracer.runners.machine import Step
+from btdsec.tracer.runners.machine import Invocation
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,8 @@ class Signature:
     writes_statics: bool = True
 
     @property
-    def step(self) -> Step:
-        return Step.of(self.entry, self.arguments, self.floats, self.result)
+    def step(self) -> Invocation:
+        return Invocation.of(self.entry, self.arguments, self.floats, self.result)
 
 
 def _placed(use: Use, spans: list[range]) -> list[range]:

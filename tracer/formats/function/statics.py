@@ -12,7 +12,7 @@ from btdsec.tracer.formats.function.signature import Signature
 from btdsec.tracer.memory import merge
 from btdsec.tracer.program import Image
 from btdsec.tracer.runners.emulator import Emulator
-from btdsec.tracer.runners.machine import Step
+from btdsec.tracer.runners.machine import Invocation
 
 SMALLEST_INPUT = 16  # bytes; anything shorter is a counter or a flag
 
@@ -37,7 +37,7 @@ def static_signature(image: Image, entry: int, cleared: Sequence[range]) -> Sign
             emulator.cpu.hook_add(
                 uc.UC_HOOK_MEM_READ | uc.UC_HOOK_MEM_WRITE, on_access, None, span.start, span.stop - 1
             )
-        emulator.execute([Step(entry, (0,) * 4)], limits.EMULATED_PROBE_SECONDS)
+        emulator.execute([Invocation(entry, (0,) * 4)], limits.EMULATED_PROBE_SECONDS)
     inputs = [span for span in merge((range(at, at + 4) for at in read - written), 4) if len(span) >= SMALLEST_INPUT]
     last = next(reversed(unread), None)
     outputs = [span for span in merge((range(at, at + 4) for at in unread), 4) if last in span]

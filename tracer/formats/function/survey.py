@@ -9,12 +9,13 @@ import numpy as np
 import unicorn as uc
 
 from btdsec.tracer import limits
+from btdsec.tracer.architectures import ARCHITECTURES
 from btdsec.tracer.formats.function.calling import Arguments
 from btdsec.tracer.memory import PAGE, AddressSpace, align
 from btdsec.tracer.program import Image
 from btdsec.tracer.runners.choice import Engine
 from btdsec.tracer.runners.emulator import CONVENTIONS, Emulator
-from btdsec.tracer.runners.machine import AccessError, Machine, Step
+from btdsec.tracer.runners.machine import AccessError, Executor, Invocation
 from btdsec.tracer.runners.space import READ, WRITE
 
 ALIGNMENT = 64
@@ -49,7 +50,7 @@ def gaps(written: list[range], size: int) -> list[range]:
 
 class Survey:
     def __init__(self, image: Image, entry: int, arguments: Arguments) -> None:
-        self.entry, self.size = entry, 64 * limits.MIB if image.isa == "arm" else 512 * limits.MIB
+        self.entry, self.size = entry, 512 * limits.MIB // ARCHITECTURES[image.isa].memory_divisor
         addresses, given, self.floats = AddressSpace(image), arguments.given, arguments.floats
         registers = min(len(CONVENTIONS[image.isa].arguments), 6)
         count = registers if arguments.roles is None else len(given) + len(arguments.roles)
@@ -60,7 +61,7 @@ class Survey:
         self.space = self.engine.space(
             addresses, [(range(a, a + self.size), READ | WRITE) for a in self.areas.values()]
         )
-        self.machine: Machine | None = None
+        self.machine: Executor | None = None
         self.indices: np.dtype | None = None  # set when the first area holds indices into a table
 
     def close(self) -> None:
@@ -83,7 +84,7 @@ class Survey:
         self.machine = self.machine or self.engine.start(self.space)
         arguments = tuple((moved or {}).get(i, argument) for i, argument in enumerate(self.arguments))
         try:
-            self.machine.execute([Step.of(self.entry, arguments, self.floats)], self.engine.probe_seconds)
+            self.machine.execute([Invocation.of(self.entry, arguments, self.floats)], self.engine.probe_seconds)
         except AccessError:
             if not isinstance(self.machine, Emulator):
                 self.machine.close()

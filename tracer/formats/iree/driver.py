@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 
-class X86:
+class X86Writer:
     """rbx, r12 and r13 count the workgroups."""
 
     def __init__(self, address: int) -> None:
@@ -45,7 +45,7 @@ class X86:
             self.code += struct.pack("<2si", b"\x0f\x85", head - len(self.code) - 6)  # jne
 
 
-class AArch64:
+class Aarch64Writer:
     """x19, x20 and x21 count the workgroups."""
 
     def __init__(self, address: int) -> None:
@@ -91,4 +91,4 @@ class AArch64:
             self.words.append(0x54000001 | (head - len(self.words) & 0x7FFFF) << 5)  # b.ne
 
 
-WRITERS: dict[str, type[X86] | type[AArch64]] = {"x86-64": X86, "aarch64": AArch64}
+WRITERS: dict[str, type[X86Writer] | type[Aarch64Writer]] = {"x86-64": X86Writer, "aarch64": Aarch64Writer}

@@ -11,8 +11,8 @@ import numpy as np
 
 from btdsec.tracer import limits
 from btdsec.tracer.errors import InputError, UnsupportedError
-from btdsec.tracer.formats.reader import printable
 from btdsec.tracer.formats.tensors import checked_shape, dtype_named
+from btdsec.tracer.reader import printable
 
 NUMBER_KINDS = {0x10: "int", 0x11: "int", 0x12: "uint", 0x21: "float"}  # the top byte of an element type
 DEVICE_ANSWERS = {"hal.device.id": r"local.*", "hal.executable.format": r"(embedded|system)-elf-.*"}
@@ -37,14 +37,14 @@ class Place:
 
 
 @dataclass(eq=False)
-class Tensor:
+class BufferView:
     place: Place
     shape: tuple[int, ...] | None = None
     dtype: np.dtype | None = None
 
 
 @dataclass(frozen=True)
-class Command:
+class HalCommand:
     kind: str  # "fill", "copy" or "dispatch"
     places: tuple[Place, ...]  # a fill's or a copy's target comes first
     numbers: tuple[int, ...]  # fill: length, word; copy: length; dispatch: the counts of workgroups
@@ -73,19 +73,19 @@ def _constant(data: np.ndarray, offset: int, length: int) -> Place:
     return Place(Storage(len(data), data))
 
 
-def _fill(target: Place, length: int, pattern: int, width: int) -> Command:
+def _fill(target: Place, length: int, pattern: int, width: int) -> HalCommand:
     if width not in (1, 2, 4):
         raise UnsupportedError("The module fills memory with 64-bit values. Use a float32 build.")
     word = (pattern % (1 << 8 * width)).to_bytes(width, "little") * (4 // width)
-    return Command("fill", (target,), (length, int.from_bytes(word, "little")))
+    return HalCommand("fill", (target,), (length, int.from_bytes(word, "little")))
 
 
-def _assert_view(view: Tensor, _message: object, element: int, _encoding: int, shape: list[int]) -> None:
+def _assert_view(view: BufferView, _message: object, element: int, _encoding: int, shape: list[int]) -> None:
     view.dtype = _dtype(element)
     view.shape = checked_shape(shape, view.dtype)
 
 
-def _dimension(view: Tensor, axis: int) -> int:
+def _dimension(view: BufferView, axis: int) -> int:
     if view.shape is None:
         raise InputError("The module leaves its input's shape open. Give it as target.input_shape=[1,3,224,224].")
     return view.shape[axis]
@@ -93,12 +93,12 @@ def _dimension(view: Tensor, axis: int) -> int:
 
 @dataclass
 class Device:
-    commands: list[Command] = field(default_factory=list)
+    commands: list[HalCommand] = field(default_factory=list)
     libraries: list[np.ndarray] = field(default_factory=list)
     names: list[str] = field(default_factory=list)  # of the exports that were looked up; their ids are negative
 
     def __post_init__(self) -> None:
-        def record(commands: list[Command], command: Command) -> None:
+        def record(commands: list[HalCommand], command: HalCommand) -> None:
             commands.append(command)
             limits.KERNEL_CALLS.check(len(commands))
 
@@ -118,7 +118,7 @@ class Device:
             "buffer_view.assert": _assert_view,
             "buffer_view.buffer": lambda view: view.place,
             "buffer_view.dim": _dimension,
-            "buffer_view.create": lambda buffer, offset, _length, element, _encoding, shape: Tensor(
+            "buffer_view.create": lambda buffer, offset, _length, element, _encoding, shape: BufferView(
                 _at(buffer, offset), checked_shape(shape, _dtype(element)), _dtype(element)
             ),
             "executable.create": self._library,
@@ -128,12 +128,12 @@ class Device:
                 commands, _fill(_at(buffer, offset, slot), length, pattern, width)
             ),
             "command_buffer.copy_buffer": lambda commands, *a: record(
-                commands, Command("copy", (_at(a[4], a[5], a[1]), _at(a[2], a[3], a[0])), (a[6],))
+                commands, HalCommand("copy", (_at(a[4], a[5], a[1]), _at(a[2], a[3], a[0])), (a[6],))
             ),
             "command_buffer.dispatch": self._dispatch,
             "device.queue.fill": lambda *a: record(self.commands, _fill(_at(a[4], a[5]), *a[6:9])),
             "device.queue.copy": lambda *a: record(
-                self.commands, Command("copy", (_at(*a[6:8]), _at(*a[4:6])), (a[8],))
+                self.commands, HalCommand("copy", (_at(*a[6:8]), _at(*a[4:6])), (a[8],))
             ),
             "device.queue.execute": lambda *a: self._execute(a[4], []),
             "device.queue.execute.indirect": lambda *a: self._execute(a[4], a[-1]),
@@ -155,13 +155,13 @@ class Device:
         self.names.append(_text(name))
         return -len(self.names)
 
-    def _dispatch(self, commands: list[Command], library: list[int], export: int, *rest: Any) -> None:
+    def _dispatch(self, commands: list[HalCommand], library: list[int], export: int, *rest: Any) -> None:
         *counts, _flags, constants, bindings = rest
         places = tuple(_at(buffer, offset, slot) for _, slot, buffer, offset, _length in bindings)
         function = (library[0], self.names[-export - 1] if export < 0 else export)
-        self.record(commands, Command("dispatch", places, tuple(counts), function, tuple(constants)))
+        self.record(commands, HalCommand("dispatch", places, tuple(counts), function, tuple(constants)))
 
-    def _execute(self, commands: list[Command], table: list[list[Any]]) -> None:
+    def _execute(self, commands: list[HalCommand], table: list[list[Any]]) -> None:
         def bound(place: Place) -> Place:
             if isinstance(place.storage, Storage):
                 return place

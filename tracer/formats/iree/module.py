@@ -11,8 +11,8 @@ from flatbuffers.table import Table
 
 from btdsec.tracer import limits
 from btdsec.tracer.errors import UnsupportedError
-from btdsec.tracer.formats.reader import Reader, starts_with
 from btdsec.tracer.memory import align
+from btdsec.tracer.reader import Reader, starts_with
 
 ZIP, IDENTIFIER = b"PK\3\4", b"IREE"
 VERSIONS = range(15, 18)  # of the bytecode's encoding
@@ -22,16 +22,16 @@ DESCRIPTOR = struct.Struct("<ii12x")  # a function's offset and length in the by
 
 
 @dataclass(frozen=True)
-class Function:
+class VmFunction:
     name: str
     convention: str  # such as "rI_i": the types of the arguments, then of the results
     code: bytes = b""
 
 
 @dataclass(frozen=True)
-class Module:
-    imports: list[Function]
-    functions: list[Function]
+class VmModule:
+    imports: list[VmFunction]
+    functions: list[VmFunction]
     exports: dict[str, int]
     rodata: list[np.ndarray]
 
@@ -46,7 +46,7 @@ def claims(data: np.ndarray) -> bool:
     return starts_with(data[_start(data) + 8 :], IDENTIFIER)
 
 
-class Record:
+class FlatTable:
     """A FlatBuffers table, read by field number."""
 
     def __init__(self, data: memoryview, pointer: int) -> None:
@@ -73,24 +73,24 @@ class Record:
     def text(self, field: int) -> str:
         return bytes(self.raw(field)[:1024]).decode(errors="replace")
 
-    def child(self, field: int) -> Record:
-        return Record(self.data, self.table.Pos + self._offset(field))
+    def child(self, field: int) -> FlatTable:
+        return FlatTable(self.data, self.table.Pos + self._offset(field))
 
-    def children(self, field: int) -> list[Record]:
+    def children(self, field: int) -> list[FlatTable]:
         limits.TABLE_LENGTH.check(len(self.span(field, 4)))
-        return [Record(self.data, pointer) for pointer in self.span(field, 4)]
+        return [FlatTable(self.data, pointer) for pointer in self.span(field, 4)]
 
 
-def read_module(path: Path, data: np.ndarray) -> Module:
+def read_module(path: Path, data: np.ndarray) -> VmModule:
     reader = Reader(data[_start(data) :], str(path))
     body = reader.take(reader.integer("I")).data
     try:
-        return _module(Record(body, 0), reader, data[align(_start(data) + reader.position, 64) :])
+        return _module(FlatTable(body, 0), reader, data[align(_start(data) + reader.position, 64) :])
     except (struct.error, ValueError, TypeError, IndexError) as cause:
         raise reader.damaged("its tables are inconsistent") from cause
 
 
-def _module(root: Record, reader: Reader, external: np.ndarray) -> Module:
+def _module(root: FlatTable, reader: Reader, external: np.ndarray) -> VmModule:
     if (version := root.integer(VERSION, "I") >> 16) not in VERSIONS:
         raise UnsupportedError(f"{reader.what} has IREE bytecode of version {version}. Use a build by IREE 3.")
     rodata = []
@@ -102,7 +102,7 @@ def _module(root: Record, reader: Reader, external: np.ndarray) -> Module:
     code, functions, total = root.raw(BYTECODE), [], 0
     for at, signature in zip(root.span(DESCRIPTORS, DESCRIPTOR.size), root.children(SIGNATURES), strict=True):
         offset, length = DESCRIPTOR.unpack_from(root.data, at)
-        functions.append(Function("", signature.text(0)[1:], bytes(code[offset : offset + length])))
+        functions.append(VmFunction("", signature.text(0)[1:], bytes(code[offset : offset + length])))
         total = limits.GRAPH_SIZE.check(total + len(functions[-1].code))
-    imports = [Function(row.text(0), row.child(1).text(0)[1:]) for row in root.children(IMPORTS)]
-    return Module(imports, functions, {row.text(0): row.integer(1, "i") for row in root.children(EXPORTS)}, rodata)
+    imports = [VmFunction(row.text(0), row.child(1).text(0)[1:]) for row in root.children(IMPORTS)]
+    return VmModule(imports, functions, {row.text(0): row.integer(1, "i") for row in root.children(EXPORTS)}, rodata)

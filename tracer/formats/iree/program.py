@@ -13,16 +13,16 @@ from btdsec.tracer.errors import InputError, UnsupportedError
 from btdsec.tracer.formats.elf import Elf, load_elf
 from btdsec.tracer.formats.function.routines import with_routines
 from btdsec.tracer.formats.iree.driver import WRITERS
-from btdsec.tracer.formats.iree.hal import Command, Device, Place, Storage, Tensor
-from btdsec.tracer.formats.iree.module import Module, read_module
-from btdsec.tracer.formats.iree.vm import Interpreter, kinds_of
+from btdsec.tracer.formats.iree.hal import BufferView, Device, HalCommand, Place, Storage
+from btdsec.tracer.formats.iree.module import VmModule, read_module
+from btdsec.tracer.formats.iree.vm import IreeMachine, kinds_of
 from btdsec.tracer.formats.quantised import refuse_quantised_code
-from btdsec.tracer.formats.reader import Reader, printable
 from btdsec.tracer.formats.stepper import Stepper
 from btdsec.tracer.formats.tensors import FLOAT, new_view
 from btdsec.tracer.formats.tvm.packed import Structures
 from btdsec.tracer.memory import STUB_SIZE, AddressSpace, is_code
 from btdsec.tracer.program import Call, Frame, Image, Program, Segment
+from btdsec.tracer.reader import Reader, printable
 from btdsec.tracer.target import Target
 
 QUERY, LIBRARY_VERSIONS = "iree_hal_executable_library_query", range(6, 2, -1)
@@ -36,7 +36,9 @@ def load(target: Target, data: np.ndarray) -> Program:
         source, results = _record(module, device, target)
         if len(device.libraries) != 1:
             raise UnsupportedError(f"{target.path} has {len(device.libraries)} kernel libraries. Link them into one.")
-        return Builder(load_elf(target.path, device.libraries[0], alone=True)).program(device.commands, source, results)
+        return ProgramBuilder(load_elf(target.path, device.libraries[0], alone=True)).program(
+            device.commands, source, results
+        )
     except (TypeError, LookupError, ValueError, AttributeError, ArithmeticError, RuntimeError, struct.error) as cause:
         # Bytecode is untyped, so damage shows as an operation that gets the wrong operands.
         raise Reader(data, str(target.path)).damaged(
@@ -44,17 +46,17 @@ def load(target: Target, data: np.ndarray) -> Program:
         ) from cause
 
 
-def _record(module: Module, device: Device, target: Target) -> tuple[Tensor, list[Tensor]]:
+def _record(module: VmModule, device: Device, target: Target) -> tuple[BufferView, list[BufferView]]:
     names = [name for name in module.exports if not name.startswith("__") and "$" not in name]
     name = str(target.entry) if target.entry is not None else names[0] if len(names) == 1 else "main"
     if name not in names:
         raise InputError(f"The module's functions are [{printable(', '.join(names))}]. Choose one with target.entry.")
-    function, interpreter = module.functions[module.exports[name]], Interpreter(module, device.call)
+    function, interpreter = module.functions[module.exports[name]], IreeMachine(module, device.call)
     if kinds_of(function)[0] != "r":
         raise UnsupportedError(f"{printable(name)} does not take exactly one tensor. Use a build with one input.")
     if "__init" in module.exports:
         interpreter.invoke(module.functions[module.exports["__init"]], [])
-    source = Tensor(Place(Storage(0)), target.input_shape)
+    source = BufferView(Place(Storage(0)), target.input_shape)
     return source, interpreter.invoke(function, [source])
 
 
@@ -74,7 +76,7 @@ def exports_of(elf: Elf) -> dict[int | str, int]:
         return dict([*enumerate(rows[0]), *zip(map(space.string, names), rows[0], strict=False)])
 
 
-class Builder:
+class ProgramBuilder:
     def __init__(self, elf: Elf) -> None:
         if elf.image.isa not in WRITERS:
             raise UnsupportedError(f"{elf.path} is an IREE module for 32-bit ARM. Use an x86-64 or AArch64 build.")
@@ -92,7 +94,7 @@ class Builder:
             self.homes[storage] = self.space.allocate(storage.size)
         return self.homes[storage] + place.offset
 
-    def program(self, commands: list[Command], source: Tensor, results: list[Tensor]) -> Program:
+    def program(self, commands: list[HalCommand], source: BufferView, results: list[BufferView]) -> Program:
         if source.shape is None:
             raise InputError("The module does not state its input's shape. Give it as target.input_shape.")
         views = [new_view(tensor.shape or (), tensor.dtype or FLOAT) for tensor in (source, *results)]
@@ -119,7 +121,7 @@ class Builder:
         imports = self.elf.image.imports | {self.memset: "memset", self.memcpy: "memcpy"}
         return replace(self.elf.image, segments=(*self.elf.image.segments, *added), imports=imports)
 
-    def _fill(self, command: Command) -> None:
+    def _fill(self, command: HalCommand) -> None:
         target, (length, word) = self._address(command.places[0]), command.numbers
         if word == (word & 0xFF) * 0x0101_0101:
             self.driver.call(self.memset, (target, word & 0xFF, length))
@@ -127,10 +129,10 @@ class Builder:
             pattern = np.full(limits.TENSOR_SIZE.check(length) // 4, word, "<u4").view(np.uint8)
             self.driver.call(self.memcpy, (target, self._address(Place(Storage(length, pattern))), length))
 
-    def _copy(self, command: Command) -> None:
+    def _copy(self, command: HalCommand) -> None:
         self.driver.call(self.memcpy, (*map(self._address, command.places), *command.numbers))
 
-    def _dispatch(self, command: Command) -> None:
+    def _dispatch(self, command: HalCommand) -> None:
         entry, (x, y, z), count = self.exports[command.function[1]], command.numbers, len(command.places)
         if not is_code(self.elf.image, entry) or min(x, y, z) < 1:
             raise ValueError("a dispatch has no kernel or no workgroups")

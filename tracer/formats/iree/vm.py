@@ -11,9 +11,9 @@ from typing import Any
 
 from btdsec.tracer import limits
 from btdsec.tracer.errors import UnsupportedError
-from btdsec.tracer.formats.iree.module import Function, Module
-from btdsec.tracer.formats.reader import printable
+from btdsec.tracer.formats.iree.module import VmFunction, VmModule
 from btdsec.tracer.formats.relocations import signed
+from btdsec.tracer.reader import printable
 
 REFERENCE, MOVE, IMPORT = 0x8000, 0x4000, 0x8000_0000
 BRANCH, BRANCH_IF, CALL, CALL_VARIADIC, RETURN, FAIL, DISCARD = 0x56, 0x57, 0x58, 0x59, 0x5A, 0x5B, 0x85
@@ -112,13 +112,13 @@ class Activation:
             self.put(kind, destination, self.get(kind, source))
 
 
-def kinds_of(function: Function) -> tuple[str, str]:
+def kinds_of(function: VmFunction) -> tuple[str, str]:
     arguments, _, results = function.convention.replace("v", "").partition("_")
     return arguments, results
 
 
-class Interpreter:
-    def __init__(self, module: Module, imports: Callable[[str, list[Any]], Any]) -> None:
+class IreeMachine:
+    def __init__(self, module: VmModule, imports: Callable[[str, list[Any]], Any]) -> None:
         self.module, self.imports, self.steps = module, imports, 0
         numbers: dict[int, int] = defaultdict(int)
         references: dict[int, Any] = {}
@@ -132,7 +132,7 @@ class Interpreter:
             0x11: ("4", "r", module.rodata.__getitem__),
         }
 
-    def invoke(self, function: Function, arguments: list[Any], depth: int = 0) -> list[Any]:
+    def invoke(self, function: VmFunction, arguments: list[Any], depth: int = 0) -> list[Any]:
         frame, (parameters, results) = Activation(function.code), kinds_of(function)
         frame.receive(parameters, arguments)
         while (opcode := frame.fetch("B")) != RETURN:

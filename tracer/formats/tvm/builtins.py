@@ -10,10 +10,10 @@ import numpy as np
 
 from btdsec.tracer import limits
 from btdsec.tracer.errors import InputError, UnsupportedError
-from btdsec.tracer.formats.reader import printable
 from btdsec.tracer.formats.tensors import FLOAT, new_view, reshaped
 from btdsec.tracer.formats.tvm.packed import PackedCalls
 from btdsec.tracer.program import Buffer, View
+from btdsec.tracer.reader import printable
 
 EQUALS, STORE, ANY, EQUALS_STORED = range(4)  # how match_shape treats an axis
 

@@ -7,22 +7,22 @@ from enum import IntEnum
 
 import numpy as np
 
-from btdsec.tracer.formats.reader import Reader
 from btdsec.tracer.formats.tensors import constant_view
 from btdsec.tracer.formats.tvm.serial import dtype_of, read_tensor
+from btdsec.tracer.reader import Reader
 
 MAGIC, MAGIC_WITH_SCOPES = 0xD225DE2F4214151D, 0xD225DE2F4214151E
 INT, FLOAT, DTYPE, STRING, SHAPE, TENSOR = 1, 3, 5, 65, 69, 70  # tvm-ffi's type indices
 
 
-class Kind(IntEnum):
+class ArgumentKind(IntEnum):
     PACKED = 0  # a kernel, or a builtin of the runtime
     BYTECODE = 1
     COMPILED = 2
 
 
 @dataclass(frozen=True)
-class Function:
+class RelaxFunction:
     kind: int
     name: str
     start: int
@@ -32,7 +32,7 @@ class Function:
 
 @dataclass(frozen=True)
 class Executable:
-    functions: list[Function]
+    functions: list[RelaxFunction]
     constants: list[object]
     offsets: tuple[int, ...]  # of each instruction in `words`
     words: tuple[int, ...]
@@ -50,11 +50,11 @@ def read_executable(reader: Reader) -> Executable:
     return Executable(functions, constants, reader.integers(), reader.integers())
 
 
-def _read_function(reader: Reader) -> Function:
+def _read_function(reader: Reader) -> RelaxFunction:
     kind, name = reader.integer("i"), reader.text()
     start, _end, parameters, registers = reader.unpack("4q")
     reader.texts()
-    return Function(kind, name, start, parameters, registers)
+    return RelaxFunction(kind, name, start, parameters, registers)
 
 
 def _read_constant(reader: Reader) -> object:

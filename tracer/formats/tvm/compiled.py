@@ -15,10 +15,10 @@ from typing import Any
 from btdsec.tracer.errors import InputError
 from btdsec.tracer.formats.stepper import Stepper
 from btdsec.tracer.formats.tvm.builtins import Parameter, Runtime, resolved
-from btdsec.tracer.formats.tvm.bytecode import Executable, Function, dtype_or_void
+from btdsec.tracer.formats.tvm.bytecode import Executable, RelaxFunction, dtype_or_void
 from btdsec.tracer.formats.tvm.packed import DLTENSOR_TAG, Structures, dltensor
 from btdsec.tracer.program import View
-from btdsec.tracer.runners.libc import Registers
+from btdsec.tracer.runners.libc import CallRegisters
 
 NONE, INT, BOOL, FLOAT, POINTER, DTYPE, RAW_STRING, OBJECT = 0, 1, 2, 3, 4, 5, 8, 64
 ANY = struct.Struct("<qq")  # a tag, then the value
@@ -120,12 +120,12 @@ class Tracer:
         return True
 
 
-def _serve(behaviour: Callable[..., None], count: int, registers: Registers) -> None:
+def _serve(behaviour: Callable[..., None], count: int, registers: CallRegisters) -> None:
     behaviour(*map(registers.argument, range(count)))
     registers.set_result(0)
 
 
-def trace(executable: Executable, runtime: Runtime, function: Function, arguments: list[Any]) -> Any:
+def trace(executable: Executable, runtime: Runtime, function: RelaxFunction, arguments: list[Any]) -> Any:
     with closing(Stepper(runtime.calls.image)) as stepper:
         tracer, heap = Tracer(executable, runtime, stepper), stepper.emulator.library.heap
         tracer.lists[REGISTERS].update(enumerate(arguments))

@@ -9,7 +9,7 @@ from btdsec.tracer.errors import RunError, UnsupportedError
 from btdsec.tracer.formats.elf import Elf
 from btdsec.tracer.formats.stepper import Stepper
 from btdsec.tracer.memory import is_code
-from btdsec.tracer.runners.libc import Registers
+from btdsec.tracer.runners.libc import CallRegisters
 
 REGISTRARS = ("TVMFFIEnvModRegisterSystemLibSymbol", "TVMBackendRegisterSystemLibSymbol")
 
@@ -22,7 +22,7 @@ def with_registered_symbols(elf: Elf) -> Elf:
     symbols: dict[str, int] = {}
     with closing(Stepper(elf.image)) as stepper:
 
-        def register(registers: Registers) -> None:
+        def register(registers: CallRegisters) -> None:
             symbols[stepper.emulator.space.string(registers.argument(0))] = registers.argument(1)
             registers.set_result(0)
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from btdsec.tracer import limits
 from btdsec.tracer.errors import InputError
-from btdsec.tracer.formats.reader import printable
 from btdsec.tracer.formats.tensors import checked_shape, dtype_named
+from btdsec.tracer.reader import printable
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Node:
+class CallNode:
     name: str
     function: str | None  # None for an input or a parameter
     inputs: tuple[int, ...]  # indices of entries
@@ -33,13 +33,13 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Graph:
-    nodes: list[Node]
+class KernelGraph:
+    nodes: list[CallNode]
     entries: list[Entry]
     outputs: tuple[int, ...]
 
 
-def read_graph(data: np.ndarray, what: str) -> Graph:
+def read_graph(data: np.ndarray, what: str) -> KernelGraph:
     limits.GRAPH_SIZE.check(len(data))
     try:
         return _graph(json.loads(data.tobytes()))
@@ -50,13 +50,13 @@ def read_graph(data: np.ndarray, what: str) -> Graph:
         ) from cause
 
 
-def _graph(document: Any) -> Graph:
+def _graph(document: Any) -> KernelGraph:
     columns = [document["attrs"][name][1] for name in ("shape", "dltype", "storage_id")]
     entries = []
     for shape, name, storage in zip(*columns, strict=True):
         dtype = dtype_named("bool" if name == "uint1" else str(name))
         entries.append(Entry(checked_shape(shape, dtype), dtype, int(storage)))
-    nodes: list[Node] = []
+    nodes: list[CallNode] = []
 
     def entry(reference: list[int]) -> int:
         return nodes[reference[0]].outputs[reference[1]]
@@ -69,5 +69,5 @@ def _graph(document: Any) -> Graph:
             raise ValueError("a node's outputs have no shapes")
         flat = int(attributes.get("flatten_data", 0)) == 1
         inputs = tuple(map(entry, node["inputs"]))
-        nodes.append(Node(str(node["name"]), function, inputs, range(first, first + count), flat))
-    return Graph(nodes, entries, tuple(map(entry, document["heads"])))
+        nodes.append(CallNode(str(node["name"]), function, inputs, range(first, first + count), flat))
+    return KernelGraph(nodes, entries, tuple(map(entry, document["heads"])))

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from btdsec.tracer import limits
+from btdsec.tracer.architectures import pointer_size
 from btdsec.tracer.errors import InputError
-from btdsec.tracer.memory import AddressSpace, align, is_code, pointer_size
+from btdsec.tracer.memory import AddressSpace, align, is_code
 from btdsec.tracer.program import Call, Frame, Image, Isa, Segment, View
 
 Argument = View | int | float

@@ -9,14 +9,14 @@ from typing import Any
 from btdsec.tracer import limits
 from btdsec.tracer.errors import InputError, UnsupportedError
 from btdsec.tracer.formats.elf import Elf
-from btdsec.tracer.formats.reader import Reader, printable
 from btdsec.tracer.formats.tvm import compiled
 from btdsec.tracer.formats.tvm.builtins import Parameter, Runtime, resolved
-from btdsec.tracer.formats.tvm.bytecode import Executable, Function, Kind, read_executable
+from btdsec.tracer.formats.tvm.bytecode import ArgumentKind, Executable, RelaxFunction, read_executable
 from btdsec.tracer.formats.tvm.packed import PackedCalls
 from btdsec.tracer.formats.tvm.serial import embedded, read_modules
 from btdsec.tracer.memory import without
 from btdsec.tracer.program import Program, View
+from btdsec.tracer.reader import Reader, printable
 from btdsec.tracer.target import Target
 
 PREFIX = "__tvm_ffi_"
@@ -45,7 +45,7 @@ def load(elf: Elf, target: Target) -> Program:
     count = limits.TABLE_LENGTH.check(main.parameters)
     parameters = [Parameter(None if i else target.input_shape) for i in range(count)]
     try:
-        outputs = tuple(_flatten(Interpreter(executable, runtime).invoke(main, list(parameters), 0), 0))
+        outputs = tuple(_flatten(RelaxMachine(executable, runtime).invoke(main, list(parameters), 0), 0))
     except (TypeError, LookupError, ValueError, AttributeError, struct.error) as cause:
         # Bytecode is untyped, so damage shows as a builtin that gets the wrong arguments.
         raise reader.damaged(f"its graph is inconsistent ({printable(str(cause))})") from cause
@@ -53,8 +53,8 @@ def load(elf: Elf, target: Target) -> Program:
     return Program(elf.path, format, image, tuple(runtime.calls.calls), inputs, outputs)
 
 
-def _main(executable: Executable, target: Target) -> Function:
-    graphs = {function.name: function for function in executable.functions if function.kind != Kind.PACKED}
+def _main(executable: Executable, target: Target) -> RelaxFunction:
+    graphs = {function.name: function for function in executable.functions if function.kind != ArgumentKind.PACKED}
     name = target.entry if target.entry is not None else next(iter(graphs)) if len(graphs) == 1 else "main"
     if name not in graphs:
         raise InputError(f"The module's graphs are [{printable(', '.join(graphs))}]. Choose one with target.entry.")
@@ -69,18 +69,18 @@ def _flatten(value: Any, depth: int) -> Iterator[View]:
         yield view
 
 
-class Interpreter:
+class RelaxMachine:
     def __init__(self, executable: Executable, runtime: Runtime) -> None:
         self.executable, self.runtime, self.steps = executable, runtime, 0
 
-    def invoke(self, function: Function, arguments: list[Any], depth: int) -> Any:
-        if function.kind == Kind.PACKED:
+    def invoke(self, function: RelaxFunction, arguments: list[Any], depth: int) -> Any:
+        if function.kind == ArgumentKind.PACKED:
             return self.runtime.call(function.name, arguments)
-        if function.kind == Kind.COMPILED:
+        if function.kind == ArgumentKind.COMPILED:
             return compiled.trace(self.executable, self.runtime, function, arguments)
         return self._interpret(function, arguments, limits.GRAPH_DEPTH.check(depth + 1))
 
-    def _interpret(self, function: Function, arguments: list[Any], depth: int) -> Any:
+    def _interpret(self, function: RelaxFunction, arguments: list[Any], depth: int) -> Any:
         registers, counter, words = dict(enumerate(arguments)), function.start, self.executable.words
         while True:
             self.steps = limits.GRAPH_STEPS.check(self.steps + 1)

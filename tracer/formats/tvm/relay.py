@@ -12,19 +12,19 @@ from pathlib import Path
 import numpy as np
 
 from btdsec.tracer import limits
+from btdsec.tracer.companions import beside, head_of
+from btdsec.tracer.disassembly import has_vex
 from btdsec.tracer.errors import InputError, UnsupportedError
-from btdsec.tracer.formats.companions import beside, head_of
 from btdsec.tracer.formats.elf import Elf
-from btdsec.tracer.formats.reader import Reader, map_file, printable
 from btdsec.tracer.formats.tensors import constant_view, new_view, reshaped
-from btdsec.tracer.formats.tvm.graph import Graph, Node, read_graph
+from btdsec.tracer.formats.tvm.graph import CallNode, KernelGraph, read_graph
 from btdsec.tracer.formats.tvm.packed import PackedCalls
 from btdsec.tracer.formats.tvm.serial import PARAMS_MAGIC, embedded, read_params, read_tensor
-from btdsec.tracer.instructions import has_vex
 from btdsec.tracer.memory import bytes_from, without
 from btdsec.tracer.program import Image, Program, View
+from btdsec.tracer.reader import Reader, map_file, printable
 from btdsec.tracer.runners.emulator import Emulator
-from btdsec.tracer.runners.machine import Step
+from btdsec.tracer.runners.machine import Invocation
 from btdsec.tracer.target import Target
 
 MODULES, LOOKUP = "__tvm_dev_mblob", "_lookup_linked_param"
@@ -64,7 +64,7 @@ def _is_params(path: Path) -> bool:
     return head_of(path).startswith(struct.pack("<Q", PARAMS_MAGIC))
 
 
-def _linked_in(elf: Elf) -> tuple[Image, Graph | None, Parameters]:
+def _linked_in(elf: Elf) -> tuple[Image, KernelGraph | None, Parameters]:
     reader, graph, parameters = embedded(elf, elf.symbols[MODULES]), None, {}
     for _ in range(reader.count()):
         kind = reader.text()
@@ -81,7 +81,7 @@ def _linked_in(elf: Elf) -> tuple[Image, Graph | None, Parameters]:
     return without(elf.image, range(elf.symbols[MODULES], elf.symbols[MODULES] + len(reader.data))), graph, parameters
 
 
-def _looked_up(elf: Elf, graph: Graph) -> Parameters:
+def _looked_up(elf: Elf, graph: KernelGraph) -> Parameters:
     """With `link-params`, a packed function turns a storage id into the address of its tensor."""
     found: Parameters = {}
     if has_vex(elf.image, [elf.functions[LOOKUP]]):
@@ -91,7 +91,7 @@ def _looked_up(elf: Elf, graph: Graph) -> Parameters:
         for node in (node for node in graph.nodes if node.function is None):
             entry = graph.entries[node.outputs[0]]
             emulator.space.write(at, struct.pack("<Q24x", entry.storage % 2**64))
-            step = Step(elf.functions[LOOKUP], (at, at + 8, 1, at + 16, at + 24, 0))
+            step = Invocation(elf.functions[LOOKUP], (at, at + 8, 1, at + 16, at + 24, 0))
             emulator.execute([step], limits.PROBE_SECONDS)
             if address := emulator.space.integer(at + 16, emulator.width):
                 reader = Reader(bytes_from(elf.image, address), str(elf.path))
@@ -100,7 +100,7 @@ def _looked_up(elf: Elf, graph: Graph) -> Parameters:
     return found
 
 
-def assemble(elf: Elf, image: Image, graph: Graph, parameters: Parameters) -> Program:
+def assemble(elf: Elf, image: Image, graph: KernelGraph, parameters: Parameters) -> Program:
     source, calls = _input_node(graph, parameters), PackedCalls(image, legacy=True)
     views: list[View] = []
     for node in graph.nodes:
@@ -120,7 +120,7 @@ def assemble(elf: Elf, image: Image, graph: Graph, parameters: Parameters) -> Pr
     )
 
 
-def _input_node(graph: Graph, parameters: Parameters) -> Node:
+def _input_node(graph: KernelGraph, parameters: Parameters) -> CallNode:
     """The graph marks inputs and parameters alike, so the input is the one for which no value is given."""
     free = [node for node in graph.nodes if node.function is None]
     missing = [node for node in free if node.name not in parameters] or free[:1]
@@ -144,7 +144,7 @@ def _parameter(name: str, array: np.ndarray, shape: tuple[int, ...], dtype: np.d
     return constant_view(array.reshape(shape))
 
 
-def _kernel(elf: Elf, node: Node) -> int:
+def _kernel(elf: Elf, node: CallNode) -> int:
     if node.function not in elf.functions:
         raise InputError(
             f"The graph calls {printable(str(node.function))}, which {elf.path.name} lacks. "

@@ -7,9 +7,9 @@ import math
 import numpy as np
 
 from btdsec.tracer.formats.elf import Elf
-from btdsec.tracer.formats.reader import Reader
 from btdsec.tracer.formats.tensors import checked_shape, dtype_named
 from btdsec.tracer.memory import bytes_from
+from btdsec.tracer.reader import Reader
 
 TENSOR_MAGIC = 0xDD5E40F096B4A13F
 PARAMS_MAGIC = 0xF7E58D4F05049CB7

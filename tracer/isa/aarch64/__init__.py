@@ -14,8 +14,8 @@ from btdsec.tracer.isa.arm_shared import core, floats, integers, shuffles
 from btdsec.tracer.isa.arm_shared.operands import Address, Immediate, Vector, as_floats
 from btdsec.tracer.isa.base import Flow, Handler, Instruction
 from btdsec.tracer.program import Image
-from btdsec.tracer.summary.machine import Machine
-from btdsec.tracer.summary.values import Value
+from btdsec.tracer.symbolic.machine import Machine
+from btdsec.tracer.symbolic.values import Value
 
 FLOAT: dict[str, Handler] = {
     **floats.HANDLERS,
@@ -67,7 +67,7 @@ def _instruction(address: int, size: int, mnemonic: str, text: str) -> Instructi
     return instruction
 
 
-class Isa(core.CallStandard):
+class Aarch64(core.CallStandard):
     address_bits = 64
     arguments = tuple(f"x{n}" for n in range(8))
     result = "x0"

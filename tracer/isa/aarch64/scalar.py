@@ -10,9 +10,9 @@ from btdsec.tracer.isa.arm_shared import core
 from btdsec.tracer.isa.arm_shared.core import CONDITIONS, EXTENSIONS, LOGIC, computes, insert, inverted
 from btdsec.tracer.isa.arm_shared.operands import SHIFTS, Shifted
 from btdsec.tracer.isa.base import Handler, Instruction
-from btdsec.tracer.summary.machine import Flags, Machine
-from btdsec.tracer.summary.values import Value, add, apply, negation, sext, sub, zext
-from btdsec.tracer.summary.words import bitwise, choice, high, join
+from btdsec.tracer.symbolic.machine import Flags, Machine
+from btdsec.tracer.symbolic.values import Value, add, apply, negation, sext, sub, zext
+from btdsec.tracer.symbolic.words import bitwise, choice, high, join
 
 
 def _logic(name: str, *, sets: bool, writes: bool = True) -> Handler:

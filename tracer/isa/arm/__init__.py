@@ -15,8 +15,8 @@ from btdsec.tracer.isa.arm_shared.core import CONDITIONS
 from btdsec.tracer.isa.arm_shared.operands import SHIFTS, Address, Immediate, Shifted
 from btdsec.tracer.isa.base import Flow, Handler, Instruction
 from btdsec.tracer.program import Image
-from btdsec.tracer.summary.machine import Machine
-from btdsec.tracer.summary.values import Value
+from btdsec.tracer.symbolic.machine import Machine
+from btdsec.tracer.symbolic.values import Value
 
 TAKEN = 1 << 32  # added to the address of a conditional call or return: the same instruction, once its condition holds
 WINDOW = 256  # bytes decoded at once
@@ -111,7 +111,7 @@ def _instruction(address: int, size: int, mnemonic: str, text: str, *, taken: bo
     return Instruction(address, address + size, name, (), lambda m, i: m.flags()(condition), Flow.BRANCH, target)
 
 
-class Isa(core.CallStandard):
+class Arm(core.CallStandard):
     address_bits = 32
     arguments = ("r0", "r1", "r2", "r3")
     result = "r0"

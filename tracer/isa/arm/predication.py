@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from btdsec.tracer.isa.base import Handler, Instruction
-from btdsec.tracer.summary.loops import State
-from btdsec.tracer.summary.machine import Machine
-from btdsec.tracer.summary.values import Node, Value, negation
-from btdsec.tracer.summary.words import choice
+from btdsec.tracer.symbolic.loops import State
+from btdsec.tracer.symbolic.machine import Machine
+from btdsec.tracer.symbolic.values import Node, Value, negation
+from btdsec.tracer.symbolic.words import choice
 
 
 def _assuming(value: Any, holds: Value, fails: Value) -> Value:

@@ -11,8 +11,8 @@ from btdsec.tracer.isa.arm_shared.core import EXTENSIONS, LOGIC, computes, inser
 from btdsec.tracer.isa.arm_shared.operands import Address, Immediate, Register, Shifted
 from btdsec.tracer.isa.base import Handler, Instruction
 from btdsec.tracer.isa.lanes import clamp
-from btdsec.tracer.summary.machine import Machine
-from btdsec.tracer.summary.values import Node, Value, add, apply, negation, sext, sub, zext
+from btdsec.tracer.symbolic.machine import Machine
+from btdsec.tracer.symbolic.values import Node, Value, add, apply, negation, sext, sub, zext
 
 STACK = Address(Register("sp", 32), writes_back=True)
 _UNARY: dict[str, Callable[..., Value]] = {"mov": lambda x: x, "mvn": inverted}

@@ -9,8 +9,8 @@ from btdsec.tracer.isa.arm.syntax import parse
 from btdsec.tracer.isa.arm_shared import core, floats, integers, shuffles
 from btdsec.tracer.isa.arm_shared.operands import Address, Immediate, Vector, as_floats
 from btdsec.tracer.isa.base import Handler, Instruction
-from btdsec.tracer.summary.machine import Machine
-from btdsec.tracer.summary.words import choice
+from btdsec.tracer.symbolic.machine import Machine
+from btdsec.tracer.symbolic.words import choice
 
 
 def _words(m: Machine, i: Instruction) -> None:

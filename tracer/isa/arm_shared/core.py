@@ -8,9 +8,9 @@ from typing import Any
 from btdsec.tracer.isa import conditions
 from btdsec.tracer.isa.arm_shared.operands import Address, Register
 from btdsec.tracer.isa.base import Handler, Instruction, InstructionSet
-from btdsec.tracer.summary.machine import Flags, Machine
-from btdsec.tracer.summary.values import Value, add, apply, negation, sext, sub, wrap, zext
-from btdsec.tracer.summary.words import high, join
+from btdsec.tracer.symbolic.machine import Flags, Machine
+from btdsec.tracer.symbolic.values import Value, add, apply, negation, sext, sub, wrap, zext
+from btdsec.tracer.symbolic.words import high, join
 
 CONDITIONS = {
     **{"eq": "eq", "ne": "neq", "hs": "nb", "lo": "b", "mi": "s", "pl": "ns", "vs": "o", "vc": "no"},

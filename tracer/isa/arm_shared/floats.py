@@ -8,12 +8,12 @@ from typing import Any
 
 from btdsec.tracer.isa import conditions
 from btdsec.tracer.isa.arm_shared.core import EXTENSIONS
-from btdsec.tracer.isa.arm_shared.forms import Lane, across, lanewise, pairwise
+from btdsec.tracer.isa.arm_shared.forms import ArmLane, across, lanewise, pairwise
 from btdsec.tracer.isa.base import Handler, Instruction
-from btdsec.tracer.summary.arithmetic import ONE, to_bits
-from btdsec.tracer.summary.machine import Machine
-from btdsec.tracer.summary.values import Node, Value
-from btdsec.tracer.summary.words import choice
+from btdsec.tracer.symbolic.arithmetic import ONE, to_bits
+from btdsec.tracer.symbolic.machine import Machine
+from btdsec.tracer.symbolic.values import Node, Value
+from btdsec.tracer.symbolic.words import choice
 
 HALF, TWO, THREE = (int(to_bits(number)) for number in (0.5, 2, 3))
 
@@ -52,11 +52,11 @@ def _round_away(x: Value) -> Value:
     return choice(Node("flt", x, 0), Node("ceil", Node("fsub", x, HALF)), Node("floor", Node("fadd", x, HALF)))
 
 
-def _test(name: str, prepare: Lane = lambda x: x) -> Handler:
+def _test(name: str, prepare: ArmLane = lambda x: x) -> Handler:
     return lanewise(lambda a, b: choice(conditions.of_floats(prepare(a), prepare(b))(name), -1, 0))
 
 
-def _to_integer(rounded: Lane) -> Handler:
+def _to_integer(rounded: ArmLane) -> Handler:
     return lanewise(lambda x, fraction=0: Node("ftoi", rounded(_times(x, int(to_bits(2.0**fraction))))))
 
 
@@ -68,16 +68,16 @@ def _compare(m: Machine, i: Instruction) -> None:
     m.set_flags(conditions.of_floats(*[operand.lanes(m)[0] for operand in i.operands]))
 
 
-_BINARY: dict[str, Lane] = {
+_BINARY: dict[str, ArmLane] = {
     **{op: partial(Node, op) for op in ("fadd", "fmax", "fmin")},
     **{f"{op}nm": partial(Node, op) for op in ("fmax", "fmin")},
 }
-_ROUNDING: dict[str, Lane] = {
+_ROUNDING: dict[str, ArmLane] = {
     "a": _round_away,
     **{mode: partial(Node, op) for mode, op in {"m": "floor", "p": "ceil", "n": "rint"}.items()},
 }
 # From the addend and the product
-_FUSED: dict[str, Lane] = {
+_FUSED: dict[str, ArmLane] = {
     "fmadd": lambda c, product: Node("fadd", c, product),
     "fmsub": lambda c, product: Node("fsub", c, product),
     "fnmadd": lambda c, product: Node("fsub", Node("fneg", c), product),

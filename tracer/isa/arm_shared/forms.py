@@ -7,10 +7,10 @@ from functools import reduce
 from typing import Any
 
 from btdsec.tracer.isa.base import Handler, Instruction
-from btdsec.tracer.summary.machine import Machine
-from btdsec.tracer.summary.values import Value
+from btdsec.tracer.symbolic.machine import Machine
+from btdsec.tracer.symbolic.values import Value
 
-Lane = Callable[..., Value]
+ArmLane = Callable[..., Value]
 Extension = Callable[[Value, int], Value] | None
 
 
@@ -19,7 +19,7 @@ def _lanes(m: Machine, operand: Any, extend: Extension) -> list[Value]:
     return [extend(lane, operand.bits) for lane in lanes] if extend else lanes
 
 
-def lanewise(lane: Lane, *, extend: Extension = None, accumulates: bool = False, sized: bool = False) -> Handler:
+def lanewise(lane: ArmLane, *, extend: Extension = None, accumulates: bool = False, sized: bool = False) -> Handler:
     """`sized` passes the width of the target's lanes last.
 
     One lane is repeated. Where the counts differ otherwise, the longer operand takes part with its upper half.
@@ -37,7 +37,7 @@ def lanewise(lane: Lane, *, extend: Extension = None, accumulates: bool = False,
     return execute
 
 
-def pairwise(lane: Lane, *, extend: Extension = None, accumulates: bool = False) -> Handler:
+def pairwise(lane: ArmLane, *, extend: Extension = None, accumulates: bool = False) -> Handler:
     def execute(m: Machine, i: Instruction) -> None:
         target, lanes = i.operands[0], [x for operand in i.operands[1:] for x in _lanes(m, operand, extend)]
         results = list(map(lane, lanes[::2], lanes[1::2]))
@@ -46,5 +46,5 @@ def pairwise(lane: Lane, *, extend: Extension = None, accumulates: bool = False)
     return execute
 
 
-def across(lane: Lane, *, extend: Extension = None) -> Handler:
+def across(lane: ArmLane, *, extend: Extension = None) -> Handler:
     return lambda m, i: i.operands[0].assign(m, [reduce(lane, _lanes(m, i.operands[1], extend))])

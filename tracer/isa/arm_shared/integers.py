@@ -6,14 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 from btdsec.tracer.isa.arm_shared.core import EXTENSIONS, insert, inverted, leading_zeros
-from btdsec.tracer.isa.arm_shared.forms import Lane, across, lanewise, pairwise
+from btdsec.tracer.isa.arm_shared.forms import ArmLane, across, lanewise, pairwise
 from btdsec.tracer.isa.arm_shared.operands import SHIFTS, Vector
 from btdsec.tracer.isa.base import Handler, Instruction
 from btdsec.tracer.isa.conditions import is_zero
-from btdsec.tracer.isa.lanes import INTEGER, Words, clamp, mask, pack
-from btdsec.tracer.summary.machine import Machine
-from btdsec.tracer.summary.values import Node, Value, add, apply, negation, sext, sub, zext
-from btdsec.tracer.summary.words import bitwise, choice
+from btdsec.tracer.isa.lanes import INTEGER, LaneWords, clamp, mask, pack
+from btdsec.tracer.symbolic.machine import Machine
+from btdsec.tracer.symbolic.values import Node, Value, add, apply, negation, sext, sub, zext
+from btdsec.tracer.symbolic.words import bitwise, choice
 
 
 def _flipped(word: Value) -> Value:
@@ -28,11 +28,11 @@ def _blend(selector: Value, ones: Value, zeros: Value) -> Value:
     return bitwise("or", bitwise("and", ones, selector), bitwise("and", zeros, _flipped(selector)))
 
 
-def _words(m: Machine, operand: Any, target: Vector) -> Words:
+def _words(m: Machine, operand: Any, target: Vector) -> LaneWords:
     return operand.words(m) if isinstance(operand, Vector) else pack([operand.read(m)] * target.count, target.bits)
 
 
-def _on_words(word: Lane, arity: int) -> Handler:
+def _on_words(word: ArmLane, arity: int) -> Handler:
     """With too few sources, the target is the first."""
 
     def execute(m: Machine, i: Instruction) -> None:
@@ -44,7 +44,7 @@ def _on_words(word: Lane, arity: int) -> Handler:
 
 def _exclusive_or(m: Machine, i: Instruction) -> None:
     target, a, b = i.operands
-    words: Words = [0] * len(a.names) if a == b else list(map(bitwise, ["xor"] * 4, a.words(m), b.words(m)))
+    words: LaneWords = [0] * len(a.names) if a == b else list(map(bitwise, ["xor"] * 4, a.words(m), b.words(m)))
     target.put(m, words)
 
 
@@ -56,7 +56,7 @@ def _absolute(x: Value) -> Value:
     return apply("select", apply("lt", x, 0), sub(0, x), x)
 
 
-def _shift_by_lane(right: str) -> Lane:
+def _shift_by_lane(right: str) -> ArmLane:
     def lane(x: Value, amount: Value, bits: int) -> Value:
         n = sext(amount, 8)
         return apply("select", apply("lt", n, 0), SHIFTS[right](x, sub(0, n), bits), apply("shl", x, n))
@@ -64,7 +64,7 @@ def _shift_by_lane(right: str) -> Lane:
     return lane
 
 
-def _saturated(sign: str) -> Lane:
+def _saturated(sign: str) -> ArmLane:
     """Of a lane that has been extended, where 64 bits hold its value."""
     if sign == "s":
         return lambda x, bits: clamp(x, -1 << (bits - 1), (1 << (bits - 1)) - 1)
@@ -73,7 +73,7 @@ def _saturated(sign: str) -> Lane:
 
 def _by_sign(sign: str, extend: Callable[[Value, int], Value]) -> dict[str, Handler]:
     right = "asr" if sign == "s" else "lsr"
-    extremes: dict[str, Lane] = {
+    extremes: dict[str, ArmLane] = {
         "max": lambda a, b: INTEGER["maxs"](a, b, 64),
         "min": lambda a, b: INTEGER["mins"](a, b, 64),
     }

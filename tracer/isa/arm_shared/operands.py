@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from btdsec.tracer.isa.doubles import narrowed, widened
-from btdsec.tracer.isa.lanes import Words, pack, split
-from btdsec.tracer.summary.machine import Machine
-from btdsec.tracer.summary.values import Value, add, apply, sext, sub, wrap, zext
-from btdsec.tracer.summary.words import deposit, field, high, join
+from btdsec.tracer.isa.lanes import LaneWords, pack, split
+from btdsec.tracer.symbolic.machine import Machine
+from btdsec.tracer.symbolic.values import Value, add, apply, sext, sub, wrap, zext
+from btdsec.tracer.symbolic.words import deposit, field, high, join
 
 tokens = re.compile(r"\[[^\]]*\]!?|\{[^}]*\}(?:\[\w+\])?|[^,\s][^,]*").findall
 
@@ -128,11 +128,11 @@ class Vector:
         names = self.names[word : word + (self.bits + 31) // 32]
         return Vector(names, self.bits, 1, (), shift if self.bits < 32 else None)
 
-    def words(self, m: Machine) -> Words:
+    def words(self, m: Machine) -> LaneWords:
         state = m.state
         return [state[name] for name in self.names]
 
-    def put(self, m: Machine, words: Words) -> None:
+    def put(self, m: Machine, words: LaneWords) -> None:
         m.state.update(zip(self.names, words, strict=True))
         if self.cleared:
             m.state.update(dict.fromkeys(self.cleared, 0))

@@ -6,14 +6,14 @@ from collections.abc import Callable
 
 from btdsec.tracer.isa.arm_shared.operands import Vector, concatenated
 from btdsec.tracer.isa.base import Handler, Instruction
-from btdsec.tracer.isa.lanes import Words, bytes_from, groups, look_up_bytes, ungroup
-from btdsec.tracer.summary.machine import Machine
-from btdsec.tracer.summary.values import Value, add, sext
+from btdsec.tracer.isa.lanes import LaneWords, bytes_from, groups, look_up_bytes, ungroup
+from btdsec.tracer.symbolic.machine import Machine
+from btdsec.tracer.symbolic.values import Value, add, sext
 
-Permutation = Callable[[list[Words], list[Words], int], list[Words]]
+Permutation = Callable[[list[LaneWords], list[LaneWords], int], list[LaneWords]]
 
 
-def _alternating(a: list[Words], b: list[Words]) -> list[Words]:
+def _alternating(a: list[LaneWords], b: list[LaneWords]) -> list[LaneWords]:
     return [lane for pair in zip(a, b, strict=True) for lane in pair]
 
 
@@ -25,7 +25,7 @@ PERMUTATIONS: dict[str, Permutation] = {
 }
 
 
-def permuted(m: Machine, name: str, a: Vector, b: Vector, part: int) -> Words:
+def permuted(m: Machine, name: str, a: Vector, b: Vector, part: int) -> LaneWords:
     return ungroup(PERMUTATIONS[name](groups(a.words(m), a.bits), groups(b.words(m), a.bits), part), a.bits)
 
 
@@ -65,7 +65,7 @@ def _look_up(*, keeps: bool) -> Handler:
     def execute(m: Machine, i: Instruction) -> None:
         target, registers, control = i.operands
         table = concatenated(registers).words(m)
-        old: Words = target.words(m) if keeps else [0] * len(target.names)
+        old: LaneWords = target.words(m) if keeps else [0] * len(target.names)
         target.put(m, [look_up_bytes(table, *pair) for pair in zip(control.words(m), old, strict=True)])
 
     return execute
@@ -77,7 +77,7 @@ def members(registers: tuple[Vector, ...], fields: int) -> list[Vector]:
     return [concatenated(registers[k : k + each]) for k in range(0, len(registers), each)]
 
 
-def _load_lane(m: Machine, address: Value, bits: int) -> Words:
+def _load_lane(m: Machine, address: Value, bits: int) -> LaneWords:
     return m.load_words(address, bits // 32) if bits >= 32 else [m.load(address, bits // 8)]
 
 

@@ -8,10 +8,10 @@ import capstone
 
 from btdsec.tracer.isa.base import Flow, Instruction, InstructionSet
 from btdsec.tracer.isa.x86 import avx512, doubles, masks, scalar, shuffles, vector
-from btdsec.tracer.isa.x86.operands import Immediate, Register, parse
+from btdsec.tracer.isa.x86.operands import X86Immediate, X86Register, parse
 from btdsec.tracer.program import Image
-from btdsec.tracer.summary.machine import Machine
-from btdsec.tracer.summary.values import Value
+from btdsec.tracer.symbolic.machine import Machine
+from btdsec.tracer.symbolic.values import Value
 
 ARGUMENTS = ("rdi", "rsi", "rdx", "rcx", "r8", "r9")
 _PACKED = shuffles.HANDLERS | vector.HANDLERS | doubles.HANDLERS
@@ -42,18 +42,18 @@ def _instruction(address: int, size: int, mnemonic: str, text: str) -> Instructi
         return Instruction.unknown(address, f"{mnemonic} {text}")
     if mnemonic == "ret":
         instruction.flow = Flow.RETURN
-    elif mnemonic[0] == "j" and isinstance(operands[0], Immediate):
+    elif mnemonic[0] == "j" and isinstance(operands[0], X86Immediate):
         instruction.flow, instruction.target = Flow.JUMP if mnemonic == "jmp" else Flow.BRANCH, operands[0].number
     elif mnemonic == "jmp":
         instruction.flow = Flow.INDIRECT
-    elif mnemonic in ("add", "sub") and isinstance(operands[0], Register) and operands[0].name != "rsp":
+    elif mnemonic in ("add", "sub") and isinstance(operands[0], X86Register) and operands[0].name != "rsp":
         instruction.steps = operands[0].name
-    elif mnemonic in ("mov", "lea", "pop") and isinstance(operands[0], Register):
+    elif mnemonic in ("mov", "lea", "pop") and isinstance(operands[0], X86Register):
         instruction.sets = operands[0].name
     return instruction
 
 
-class Isa(InstructionSet):
+class X86(InstructionSet):
     address_bits = 64
     arguments, result = ARGUMENTS, "rax"
 

@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 from btdsec.tracer.isa import conditions
 from btdsec.tracer.isa.base import Handler, Instruction
-from btdsec.tracer.isa.lanes import Words, groups, mask, pack, split
+from btdsec.tracer.isa.lanes import LaneWords, groups, mask, pack, split
 from btdsec.tracer.isa.x86 import shuffles, vector
 from btdsec.tracer.isa.x86.forms import binary, put, unary
 from btdsec.tracer.isa.x86.shuffles import WIDTHS, permuted
-from btdsec.tracer.summary.machine import Machine
-from btdsec.tracer.summary.values import Node, Value, apply, negation, sext, zext
-from btdsec.tracer.summary.words import bitwise
+from btdsec.tracer.symbolic.machine import Machine
+from btdsec.tracer.symbolic.values import Node, Value, apply, negation, sext, zext
+from btdsec.tracer.symbolic.words import bitwise
 
 
 def _truth_table(table: int, inputs: list[Value]) -> Value:
@@ -47,7 +47,7 @@ def _permute_two(bits: int, *, indices: int) -> Handler:
     return execute
 
 
-def _shuffle_blocks(a: Words, b: Words, imm: int) -> Words:
+def _shuffle_blocks(a: LaneWords, b: LaneWords, imm: int) -> LaneWords:
     count = len(a) // 4
     picked = [groups(a if 2 * k < count else b, 128)[imm // count**k % count] for k in range(count)]
     return [word for block in picked for word in block]
@@ -58,14 +58,14 @@ def _align(step: int) -> Handler:
 
 
 def _narrow(wide: int, narrow: int) -> Handler:
-    def result(a: Words) -> Words:
+    def result(a: LaneWords) -> LaneWords:
         return pack([lane[0] for lane in groups(a, wide)], narrow)
 
     return unary(result)
 
 
 def _compare(test: str, bits: int) -> Handler:
-    def result(a: Words, b: Words) -> Words:
+    def result(a: LaneWords, b: LaneWords) -> LaneWords:
         pairs = zip(split(a, bits), split(b, bits), strict=True)
         return pack([mask(conditions.of_subtraction(x, y, bits)(test)) for x, y in pairs], bits)
 
@@ -73,7 +73,7 @@ def _compare(test: str, bits: int) -> Handler:
 
 
 def _test_bits(bits: int, outcome: Callable[[Value], Value]) -> Handler:
-    def result(a: Words, b: Words) -> Words:
+    def result(a: LaneWords, b: LaneWords) -> LaneWords:
         pairs = zip(split(a, bits), split(b, bits), strict=True)
         return pack([mask(outcome(conditions.is_zero(apply("and", x, y), bits))) for x, y in pairs], bits)
 

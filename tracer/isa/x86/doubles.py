@@ -10,8 +10,8 @@ from btdsec.tracer.isa import conditions
 from btdsec.tracer.isa.base import Handler, Instruction
 from btdsec.tracer.isa.doubles import narrowed, widened
 from btdsec.tracer.isa.x86.forms import binary, put, sources, unary
-from btdsec.tracer.summary.machine import Machine
-from btdsec.tracer.summary.values import Node, Value, sext
+from btdsec.tracer.symbolic.machine import Machine
+from btdsec.tracer.symbolic.values import Node, Value, sext
 
 
 def _both(name: str, lane: Callable[..., Value], arity: int) -> dict[str, Handler]:

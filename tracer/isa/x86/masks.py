@@ -11,12 +11,12 @@ from typing import Any
 
 from btdsec.tracer.isa import conditions
 from btdsec.tracer.isa.base import Handler, Instruction
-from btdsec.tracer.isa.lanes import Words, groups, pack, pick, ungroup
-from btdsec.tracer.isa.x86.operands import MASKS, Address, Mask, Vector, bits_of, from_bits
+from btdsec.tracer.isa.lanes import LaneWords, groups, pack, pick, ungroup
+from btdsec.tracer.isa.x86.operands import MASKS, Mask, X86Address, X86Vector, bits_of, from_bits
 from btdsec.tracer.isa.x86.shuffles import INDEXED, WIDTHS, gathered, lane_addresses
-from btdsec.tracer.summary.machine import Machine
-from btdsec.tracer.summary.values import Node, Value, add, apply, negation
-from btdsec.tracer.summary.words import choice
+from btdsec.tracer.symbolic.machine import Machine
+from btdsec.tracer.symbolic.values import Node, Value, add, apply, negation
+from btdsec.tracer.symbolic.words import choice
 
 _DECORATION = re.compile(r" \{(k\d)\}( \{z\})?")
 _SCALAR = re.compile("v(?!p|broadcast).*s[sd]")
@@ -45,22 +45,22 @@ def _lane_bits(mnemonic: str) -> int:
     return next(bits for pattern, bits in _LANES if pattern.search(mnemonic)) or WIDTHS[mnemonic[-3]]
 
 
-def _truth(lane: Words, bits: int) -> Value:
+def _truth(lane: LaneWords, bits: int) -> Value:
     word = lane[0]
     if isinstance(word, Node) and word.op in ("choice", "select") and word.args[1:] in ((-1, 0), (0, -1)):
         return word.args[0] if word.args[1] else negation(word.args[0])
     return conditions.is_negative(lane[-1], min(bits, 32))
 
 
-def _merged(flags: list[Value], new: Words, old: Words, bits: int) -> Words:
+def _merged(flags: list[Value], new: LaneWords, old: LaneWords, bits: int) -> LaneWords:
     lanes = zip(flags, groups(new, bits), groups(old, bits), strict=False)
     chosen = ungroup([[choice(on, *pair) for pair in zip(a, b, strict=True)] for on, a, b in lanes], bits)
     return chosen + new[len(chosen) :]
 
 
-def _aside(m: Machine, i: Instruction, handler: Handler, bits: int) -> Words:
+def _aside(m: Machine, i: Instruction, handler: Handler, bits: int) -> LaneWords:
     """What the instruction would write to a vector register."""
-    scratch = Vector(_SCRATCH, max(bits, 128))
+    scratch = X86Vector(_SCRATCH, max(bits, 128))
     scratch.put(m, [], vex=True)
     handler(m, replace(i, operands=(scratch, *i.operands[1:])))
     return [m.state.pop(name) for name in _SCRATCH][: bits // 32]
@@ -99,9 +99,11 @@ def apply_to(i: Instruction, mask: Mask | None, zeroes: bool) -> None:
         handler(m, i)
         vector.put(m, _merged(enabled(m, vector.bits), vector.words(m), old, bits), vex=True)
 
-    if isinstance(target, Address) and bits < 32:
+    if isinstance(target, X86Address) and bits < 32:
         raise ValueError("masked stores narrower than a word are not modelled")
-    i.execute = into_mask if isinstance(target, Mask) else into_memory if isinstance(target, Address) else into_vector
+    i.execute = (
+        into_mask if isinstance(target, Mask) else into_memory if isinstance(target, X86Address) else into_vector
+    )
 
 
 def _gather(index_bits: int, bits: int) -> Handler:

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from btdsec.tracer.isa.conditions import is_negative
-from btdsec.tracer.isa.lanes import Words
-from btdsec.tracer.summary.machine import Machine
-from btdsec.tracer.summary.values import Value, add, apply
-from btdsec.tracer.summary.words import deposit, field, join
+from btdsec.tracer.isa.lanes import LaneWords
+from btdsec.tracer.symbolic.machine import Machine
+from btdsec.tracer.symbolic.values import Value, add, apply
+from btdsec.tracer.symbolic.words import deposit, field, join
 
 SIZES = {"byte": 1, "word": 2, "dword": 4, "qword": 8, "xmmword": 16, "ymmword": 32, "zmmword": 64}
 CANARY = 0x28  # its offset in the thread's control block
 
 
 @dataclass(frozen=True)
-class Immediate:
+class X86Immediate:
     number: int
     bits = 64
 
@@ -26,7 +26,7 @@ class Immediate:
 
 
 @dataclass(frozen=True)
-class Register:
+class X86Register:
     name: str
     bits: int
     shift: int = 0
@@ -41,30 +41,30 @@ class Register:
 
 
 @dataclass(frozen=True)
-class Vector:
+class X86Vector:
     lanes: tuple[str, ...]  # all sixteen, whatever the width
     bits: int
 
-    def words(self, m: Machine, count: int | None = None) -> Words:
+    def words(self, m: Machine, count: int | None = None) -> LaneWords:
         state = m.state
         return [state[lane] for lane in self.lanes[: count or self.bits // 32]]
 
-    def put(self, m: Machine, words: Words, *, vex: bool) -> None:
+    def put(self, m: Machine, words: LaneWords, *, vex: bool) -> None:
         m.state.update(zip(self.lanes, [*words, *[0] * 16] if vex else words, strict=False))
 
 
 @dataclass(frozen=True)
-class Address:
+class X86Address:
     bits: int
     displacement: int
-    registers: tuple[tuple[Register | Vector, int], ...]
+    registers: tuple[tuple[X86Register | X86Vector, int], ...]
     thread_local: bool = False  # the stack canary, which reads the same each time
     copies: int = 1  # AVX-512 can repeat one lane from memory across a vector
 
     def at(self, m: Machine) -> Value:
         total: Value = self.displacement
         for register, scale in self.registers:
-            if isinstance(register, Register):
+            if isinstance(register, X86Register):
                 total = add(total, m.state[register.name], scale)
         return total
 
@@ -74,12 +74,12 @@ class Address:
     def write(self, m: Machine, value: Value) -> None:
         m.store(self.at(m), self.bits // 8, value)
 
-    def words(self, m: Machine, count: int | None = None) -> Words:
+    def words(self, m: Machine, count: int | None = None) -> LaneWords:
         if self.bits < 32:
             return [self.read(m)]
         return m.load_words(self.at(m), count or self.bits // 32 // self.copies) * self.copies
 
-    def put(self, m: Machine, words: Words, *, vex: bool) -> None:
+    def put(self, m: Machine, words: LaneWords, *, vex: bool) -> None:
         m.store_words(self.at(m), words[: self.bits // 32])
 
 
@@ -107,28 +107,28 @@ def from_bits(flags: list[Value]) -> Value:
     return total
 
 
-def _registers() -> dict[str, Register | Vector]:
-    table: dict[str, Register | Vector] = {}
+def _registers() -> dict[str, X86Register | X86Vector]:
+    table: dict[str, X86Register | X86Vector] = {}
     families = [(f"r{x}x", f"e{x}x", f"{x}x", f"{x}l") for x in "abcd"]
     families += [(f"r{x}", f"e{x}", x, f"{x}l") for x in ("si", "di", "bp", "sp")]
     families += [(f"r{n}", f"r{n}d", f"r{n}w", f"r{n}b") for n in range(8, 16)]
     for family in families:
-        table |= {name: Register(family[0], bits) for name, bits in zip(family, (64, 32, 16, 8), strict=True)}
-    table |= {f"{x}h": Register(f"r{x}x", 8, 8) for x in "abcd"}
+        table |= {name: X86Register(family[0], bits) for name, bits in zip(family, (64, 32, 16, 8), strict=True)}
+    table |= {f"{x}h": X86Register(f"r{x}x", 8, 8) for x in "abcd"}
     for n in range(32):
         lanes = tuple(f"v{n}.{i}" for i in range(16))
-        table |= {f"xmm{n}": Vector(lanes, 128), f"ymm{n}": Vector(lanes, 256), f"zmm{n}": Vector(lanes, 512)}
+        table |= {f"xmm{n}": X86Vector(lanes, 128), f"ymm{n}": X86Vector(lanes, 256), f"zmm{n}": X86Vector(lanes, 512)}
     return table
 
 
 REGISTERS = _registers()
-Operand = Immediate | Register | Vector | Address | Mask
+X86Operand = X86Immediate | X86Register | X86Vector | X86Address | Mask
 MASKS = {f"k{n}": Mask(f"k{n}") for n in range(8)}
 _ADDRESS = re.compile(r"(?:(\w+) ptr )?(?:(\w\w):)?\[(.*)\](?:\{1to(\d+)\})?")
 
 
 @lru_cache(maxsize=1 << 16)
-def parse(text: str, rip: int = 0) -> Operand:
+def parse(text: str, rip: int = 0) -> X86Operand:
     """Raises KeyError or ValueError for what is not modelled, such as x87's registers."""
     if text in REGISTERS:
         return REGISTERS[text]
@@ -136,7 +136,7 @@ def parse(text: str, rip: int = 0) -> Operand:
         return MASKS[text]
     match = _ADDRESS.fullmatch(text)
     if match is None:
-        return Immediate((int(text, 0) + (1 << 63)) % (1 << 64) - (1 << 63))
+        return X86Immediate((int(text, 0) + (1 << 63)) % (1 << 64) - (1 << 63))
     displacement, registers = 0, []
     for part in match[3].replace("- ", "+ -").split(" + "):
         name, _, scale = part.partition("*")
@@ -147,4 +147,4 @@ def parse(text: str, rip: int = 0) -> Operand:
     copies = int(match[4] or 1)
     if match[2] == "fs" and (registers or displacement != CANARY):
         raise ValueError("thread-local variables are not modelled")
-    return Address(8 * SIZES[match[1] or "qword"] * copies, displacement, tuple(registers), match[2] == "fs", copies)
+    return X86Address(8 * SIZES[match[1] or "qword"] * copies, displacement, tuple(registers), match[2] == "fs", copies)

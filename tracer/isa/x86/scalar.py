@@ -8,10 +8,10 @@ from typing import Any
 
 from btdsec.tracer.isa import conditions
 from btdsec.tracer.isa.base import Handler, Instruction
-from btdsec.tracer.isa.x86.operands import REGISTERS, Address, Immediate, Register
-from btdsec.tracer.summary.machine import Flags, Machine
-from btdsec.tracer.summary.values import Value, add, apply, negation, parts, sext, sub, zext
-from btdsec.tracer.summary.words import bitwise, choice, field, high
+from btdsec.tracer.isa.x86.operands import REGISTERS, X86Address, X86Immediate, X86Register
+from btdsec.tracer.symbolic.machine import Flags, Machine
+from btdsec.tracer.symbolic.values import Value, add, apply, negation, parts, sext, sub, zext
+from btdsec.tracer.symbolic.words import bitwise, choice, field, high
 
 CONDITIONS = {
     **{"e": "eq", "ne": "neq", "l": "lt", "ge": "nlt", "le": "le", "g": "nle", "b": "b", "ae": "nb"},
@@ -91,8 +91,8 @@ def _logic_in_place(op: str) -> Handler:
 
     def execute(m: Machine, i: Instruction) -> Value | None:
         a, b = i.operands
-        on_sign = isinstance(b, Immediate) and b.number & 0xFF == (0x7F if op == "and" else 0x80)
-        if not (on_sign and isinstance(a, Address) and a.bits == 8 and parts(a.at(m))[1] % 4 == 3):
+        on_sign = isinstance(b, X86Immediate) and b.number & 0xFF == (0x7F if op == "and" else 0x80)
+        if not (on_sign and isinstance(a, X86Address) and a.bits == 8 and parts(a.at(m))[1] % 4 == 3):
             return plain(m, i)
         address = add(a.at(m), -3)
         word = bitwise(op, m.load(address, 4), 0x7FFF_FFFF if op == "and" else 0x8000_0000)
@@ -164,9 +164,9 @@ def _extract_bits(m: Machine, target: Any, source: Any, control: Any) -> Value:
     return value
 
 
-def _pair(bits: int) -> tuple[Register, Register]:
+def _pair(bits: int) -> tuple[X86Register, X86Register]:
     """Where the low and the high half of a product or a dividend lie."""
-    return Register("rax", bits), Register("rax", 8, 8) if bits == 8 else Register("rdx", bits)
+    return X86Register("rax", bits), X86Register("rax", 8, 8) if bits == 8 else X86Register("rdx", bits)
 
 
 def _product(a: Value, b: Value, bits: int, *, signed: bool) -> tuple[Value, Value]:

@@ -7,12 +7,12 @@ from typing import Any
 
 from btdsec.tracer.isa.base import Handler, Instruction
 from btdsec.tracer.isa.conditions import is_negative
-from btdsec.tracer.isa.lanes import Words, bytes_from, groups, look_up_bytes, pack, pick, split, ungroup
+from btdsec.tracer.isa.lanes import LaneWords, bytes_from, groups, look_up_bytes, pack, pick, split, ungroup
 from btdsec.tracer.isa.x86.forms import binary, halves, put, sources, unary
-from btdsec.tracer.isa.x86.operands import REGISTERS, Address, Register, Vector
-from btdsec.tracer.summary.machine import Machine
-from btdsec.tracer.summary.values import Value, add, apply, sext, zext
-from btdsec.tracer.summary.words import choice, join
+from btdsec.tracer.isa.x86.operands import REGISTERS, X86Address, X86Register, X86Vector
+from btdsec.tracer.symbolic.machine import Machine
+from btdsec.tracer.symbolic.values import Value, add, apply, sext, zext
+from btdsec.tracer.symbolic.words import choice, join
 
 WIDTHS = {"b": 8, "w": 16, "d": 32, "q": 64}
 # Gathers and scatters, with the widths of an index and of a lane
@@ -32,9 +32,11 @@ def _move_low(count: int) -> Handler:
 
     def move(m: Machine, i: Instruction) -> None:
         target, source = i.operands[0], i.operands[-1]
-        words = source.words(m, count) if isinstance(source, Vector | Address) else pack([source.read(m)], 32 * count)
-        if isinstance(target, Vector):
-            merges = i.mnemonic[-2] == "s" and isinstance(source, Vector)
+        words = (
+            source.words(m, count) if isinstance(source, X86Vector | X86Address) else pack([source.read(m)], 32 * count)
+        )
+        if isinstance(target, X86Vector):
+            merges = i.mnemonic[-2] == "s" and isinstance(source, X86Vector)
             put(m, i, words + (sources(i)[0].words(m)[count:] if merges else [0] * (4 - count)))
         else:
             target.write(m, words[0] if count == 1 else join(*words))
@@ -44,7 +46,7 @@ def _move_low(count: int) -> Handler:
 
 def _move_half(at: int) -> Handler:
     def move(m: Machine, i: Instruction) -> None:
-        if isinstance(i.operands[0], Address):
+        if isinstance(i.operands[0], X86Address):
             put(m, i, i.operands[1].words(m)[at : at + 2])
         else:
             words = sources(i)[0].words(m)
@@ -57,7 +59,7 @@ def _move_half(at: int) -> Handler:
 def broadcast(bits: int) -> Handler:
     def spread(m: Machine, i: Instruction) -> None:
         source = i.operands[1]
-        words = pack([source.read(m)], 64) if isinstance(source, Register) else source.words(m)
+        words = pack([source.read(m)], 64) if isinstance(source, X86Register) else source.words(m)
         lane = groups(words, bits)[0]
         put(m, i, ungroup([lane] * (i.operands[0].bits // bits), bits))
 
@@ -65,7 +67,7 @@ def broadcast(bits: int) -> Handler:
 
 
 def _interleave(bits: int, *, upper: bool) -> Handler:
-    def result(a: Words, b: Words) -> Words:
+    def result(a: LaneWords, b: LaneWords) -> LaneWords:
         pairs = zip(*[groups(x[2:] if upper else x[:2], bits) for x in (a, b)], strict=True)
         return ungroup([lane for pair in pairs for lane in pair], bits)
 
@@ -73,7 +75,7 @@ def _interleave(bits: int, *, upper: bool) -> Handler:
 
 
 def _blend(bits: int) -> Handler:
-    def result(a: Words, b: Words, imm: int) -> Words:
+    def result(a: LaneWords, b: LaneWords, imm: int) -> LaneWords:
         pairs = enumerate(zip(groups(a, bits), groups(b, bits), strict=True))
         return ungroup([pair[imm >> k % 8 & 1] for k, pair in pairs], bits)
 
@@ -91,48 +93,48 @@ def _blend_by_mask(bits: int) -> Handler:
     return blend
 
 
-def _shuffle(a: Words, b: Words, imm: int) -> Words:
+def _shuffle(a: LaneWords, b: LaneWords, imm: int) -> LaneWords:
     return [a[imm & 3], a[imm >> 2 & 3], b[imm >> 4 & 3], b[imm >> 6 & 3]]
 
 
-def _shuffle_doubles(a: Words, b: Words, imm: int) -> Words:
+def _shuffle_doubles(a: LaneWords, b: LaneWords, imm: int) -> LaneWords:
     return [w for k in range(len(a) // 2) for w in groups((a, b)[k & 1], 64)[k & ~1 | imm >> k & 1]]
 
 
 def _shuffle_shorts(at: int) -> Handler:
-    def result(a: Words, imm: int) -> Words:
+    def result(a: LaneWords, imm: int) -> LaneWords:
         lanes = split(a[at : at + 2], 16)
         return [*a[:at], *pack(_shuffle(lanes, lanes, imm), 16), *a[at + 2 :]]
 
     return unary(halves(result))
 
 
-def _permute(a: Words, control: Any) -> Words:
+def _permute(a: LaneWords, control: Any) -> LaneWords:
     return _shuffle(a, a, control) if isinstance(control, int) else [indexed(a, index) for index in control]
 
 
-def _shuffle_bytes(a: Words, control: Words) -> Words:
+def _shuffle_bytes(a: LaneWords, control: LaneWords) -> LaneWords:
     return [look_up_bytes(a, apply("and", word, 0x8F8F_8F8F), 0) for word in control]
 
 
-def _permute_doubles(a: Words, control: Any) -> Words:
+def _permute_doubles(a: LaneWords, control: Any) -> LaneWords:
     if isinstance(control, int):
         return _shuffle_doubles(a, a, control)
     return [choice(apply("and", control[k & ~1], 2), a[k & ~3 | 2 | k & 1], a[k & ~3 | k & 1]) for k in range(len(a))]
 
 
-def permuted(table: Words, control: Words, bits: int) -> Words:
+def permuted(table: LaneWords, control: LaneWords, bits: int) -> LaneWords:
     columns = [list(column) for column in zip(*groups(table, bits), strict=True)]
     return ungroup([[indexed(column, index[0]) for column in columns] for index in groups(control, bits)], bits)
 
 
-def _permute_quads(first: Words, second: Any) -> Words:
+def _permute_quads(first: LaneWords, second: Any) -> LaneWords:
     if isinstance(second, int):
         return [first[k & 8 | 2 * (second >> (k & 6) & 3) | k & 1] for k in range(len(first))]
     return permuted(second, first, 64)
 
 
-def insert_part(a: Words, part: Words, imm: int) -> Words:
+def insert_part(a: LaneWords, part: LaneWords, imm: int) -> LaneWords:
     at = imm * len(part) % len(a)
     return [*a[:at], *part, *a[at + len(part) :]]
 
@@ -141,12 +143,12 @@ def extract_part(count: int) -> Handler:
     return unary(lambda a, imm: a[imm * count % len(a) :][:count])
 
 
-def _permute_halves(a: Words, b: Words, imm: int) -> Words:
+def _permute_halves(a: LaneWords, b: LaneWords, imm: int) -> LaneWords:
     choices = groups(a + b, 128)
     return [word for bits in (imm, imm >> 4) for word in ([0] * 4 if bits & 8 else choices[bits & 3])]
 
 
-def _insert_float(a: Words, b: Words, imm: int) -> Words:
+def _insert_float(a: LaneWords, b: LaneWords, imm: int) -> LaneWords:
     a[imm >> 4 & 3] = b[imm >> 6 if len(b) > 1 else 0]
     return [0 if imm >> k & 1 else word for k, word in enumerate(a)]
 
@@ -181,16 +183,16 @@ def _extend(extend: Callable[[Value, int], Value], narrow: int, wide: int) -> Ha
 def _masked_move(m: Machine, i: Instruction) -> None:
     target, mask, source = i.operands
     enabled = [is_negative(word, 32) for word in mask.words(m)]
-    if isinstance(target, Address):
+    if isinstance(target, X86Address):
         for k, (condition, word) in enumerate(zip(enabled, source.words(m), strict=True)):
             m.store_if(condition, add(target.at(m), 4 * k), word)
     else:
         put(m, i, [choice(condition, word, 0) for condition, word in zip(enabled, source.words(m), strict=True)])
 
 
-def lane_addresses(m: Machine, operand: Address, bits: int) -> list[Value]:
+def lane_addresses(m: Machine, operand: X86Address, bits: int) -> list[Value]:
     """Of a gather or a scatter whose indices have this width."""
-    [(vector, scale)] = [(part, scale) for part, scale in operand.registers if isinstance(part, Vector)]
+    [(vector, scale)] = [(part, scale) for part, scale in operand.registers if isinstance(part, X86Vector)]
     base = operand.at(m)
     return [add(base, sext(index, bits), scale) for index in split(vector.words(m), bits)]
 
@@ -205,7 +207,7 @@ def _gather(index_bits: int, bits: int) -> Handler:
     return gather
 
 
-def gathered(m: Machine, addresses: list[Value], enabled: list[Value], kept: list[Words]) -> Words:
+def gathered(m: Machine, addresses: list[Value], enabled: list[Value], kept: list[LaneWords]) -> LaneWords:
     return [
         choice(on, word, old)
         for address, on, lane in zip(addresses, enabled, kept, strict=False)

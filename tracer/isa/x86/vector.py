@@ -9,34 +9,34 @@ from typing import Any
 
 from btdsec.tracer.isa import conditions, lanes
 from btdsec.tracer.isa.base import Handler, Instruction
-from btdsec.tracer.isa.lanes import Words, pack, split
+from btdsec.tracer.isa.lanes import LaneWords, pack, split
 from btdsec.tracer.isa.x86.forms import binary, halves, put, sources, unary
 from btdsec.tracer.isa.x86.operands import from_bits
 from btdsec.tracer.isa.x86.shuffles import WIDTHS
-from btdsec.tracer.summary.arithmetic import ONE
-from btdsec.tracer.summary.machine import Machine
-from btdsec.tracer.summary.values import Node, Value, add, apply, sext, zext
-from btdsec.tracer.summary.words import bitwise, choice, join
+from btdsec.tracer.symbolic.arithmetic import ONE
+from btdsec.tracer.symbolic.machine import Machine
+from btdsec.tracer.symbolic.values import Node, Value, add, apply, sext, zext
+from btdsec.tracer.symbolic.words import bitwise, choice, join
 
-Lane = Callable[..., Value]
+X86Lane = Callable[..., Value]
 
 
-def _each(lane: Lane) -> Callable[..., Words]:
+def _each(lane: X86Lane) -> Callable[..., LaneWords]:
     return lambda *vectors: [lane(*words) for words in zip(*vectors, strict=True)]
 
 
-def _floats(name: str, lane: Lane) -> dict[str, Handler]:
+def _floats(name: str, lane: X86Lane) -> dict[str, Handler]:
     return {f"{name}ps": binary(_each(lane)), f"{name}ss": binary(lambda a, b: [lane(a[0], b[0]), *a[1:]])}
 
 
-def _function(name: str, lane: Lane) -> dict[str, Handler]:
+def _function(name: str, lane: X86Lane) -> dict[str, Handler]:
     return {
         f"{name}ps": unary(lambda a, *imm: [lane(x, *imm) for x in a]),
         f"{name}ss": binary(lambda a, b, *imm: [lane(b[0], *imm), *a[1:]]),
     }
 
 
-def _predicate(name: str) -> Lane:
+def _predicate(name: str) -> X86Lane:
     name = name.partition("_")[0]
     test = {"ge": "nlt", "gt": "nle", "nge": "lt", "ngt": "le", "unord": "p", "ord": "np"}.get(name, name)
     if name in ("true", "false"):
@@ -71,14 +71,14 @@ def _same_or(constant: int, handler: Handler) -> Handler:
 
 
 def integers(op: str, bits: int) -> Handler:
-    def result(a: Words, b: Words) -> Words:
+    def result(a: LaneWords, b: LaneWords) -> LaneWords:
         return pack([lanes.INTEGER[op](x, y, bits) for x, y in zip(split(a, bits), split(b, bits), strict=True)], bits)
 
     return _same_or(-1, binary(result)) if op == "eq" else binary(result)
 
 
 def _shift(op: str, bits: int) -> Handler:
-    def result(a: Words, count: Any) -> Words:
+    def result(a: LaneWords, count: Any) -> LaneWords:
         count = count if isinstance(count, int) else join(*count[:2])
         count = choice(conditions.below(count, bits, 64), count, bits)
         if bits == 64 and count == 32 and op != "sar":  # a shuffle of floats, in disguise
@@ -105,7 +105,7 @@ def _multiply_high(extend: Callable[[Value, int], Value]) -> Handler:
 def _dot(extend: Callable[[Value, int], Value], bits: int, lowest: int, highest: int) -> Handler:
     times = _each(lambda x, y: apply("mul", extend(x, bits), sext(y, bits)))
 
-    def result(a: Words, b: Words) -> Words:
+    def result(a: LaneWords, b: LaneWords) -> LaneWords:
         products = times(split(a, bits), split(b, bits))
         return pack(
             [lanes.clamp(total, lowest, highest) for total in _each(add)(products[::2], products[1::2])], 2 * bits
@@ -123,7 +123,7 @@ def _saturating(sign: int, bits: int, *, signed: bool) -> Handler:
 
 
 def _saturate(bits: int, lowest: int, highest: int) -> Handler:
-    def result(a: Words, b: Words) -> Words:
+    def result(a: LaneWords, b: LaneWords) -> LaneWords:
         return pack([lanes.clamp(sext(x, bits), lowest, highest) for x in split(a + b, bits)], bits // 2)
 
     return binary(halves(result))
@@ -141,7 +141,7 @@ def _test(selected: int) -> Handler:
     def execute(m: Machine, i: Instruction) -> None:
         a, b = (operand.words(m) for operand in i.operands)
 
-        def none(first: Words) -> Value:
+        def none(first: LaneWords) -> Value:
             common = reduce(partial(apply, "or"), _each(partial(apply, "and"))(first, b))
             return apply("zero", apply("and", common, selected))
 
@@ -162,7 +162,7 @@ def from_integer(extend: Callable[[Value, int], Value]) -> Handler:
     return execute
 
 
-def _to_integer(lane: Lane) -> Handler:
+def _to_integer(lane: X86Lane) -> Handler:
     return lambda m, i: i.operands[0].write(m, lane(i.operands[1].words(m, 1)[0]))
 
 
@@ -180,7 +180,7 @@ _PREDICATES = """eq lt le unord neq nlt nle ord eq_uq nge ngt false neq_oq ge gt
 nlt_uq nle_uq ord_s eq_us nge_uq ngt_uq false_os neq_os ge_oq gt_oq true_us"""
 _ORDERS = ("132", "213", "231")
 _BY_LANE = {"mull": "mul", "sllv": "shl", "srlv": "shr", "srav": "sar"}
-_CONVERSIONS: dict[str, Lane] = {"cvtt": partial(Node, "ftoi"), "cvt": lambda x: Node("ftoi", Node("rint", x))}
+_CONVERSIONS: dict[str, X86Lane] = {"cvtt": partial(Node, "ftoi"), "cvt": lambda x: Node("ftoi", Node("rint", x))}
 _TABLES: list[dict[str, Handler]] = [
     *[_floats(name, partial(Node, f"f{name}")) for name in ("add", "sub", "mul", "div", "max", "min")],
     *[_floats(f"cmp{name}", _predicate(name)) for name in _PREDICATES.split()],

@@ -1,0 +1,1 @@
+"""How a tensor may lie in a buffer."""

@@ -1,0 +1,1 @@
+"""One rule for each family of operators, from sampled formulas to a tensor."""

@@ -1,0 +1,1 @@
+"""A tensor's formulas at chosen elements."""

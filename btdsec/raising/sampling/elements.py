@@ -1,0 +1,74 @@
+"""Asks a summary for the formulas of one output's elements, and keeps the answers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from btdsec.raising.layouts.layout import Layout
+from btdsec.raising.sampling.sampled_tensor import Sampled, centre, flat
+from btdsec.tracer.summary.formulas.formula import Formula
+
+LONG_SUM = 48  # weighted terms; beyond this, most samples are taken without their sums' earlier iterations
+DEAR = 100  # operands in one element's formula; beyond this, the lines of samples are thinned
+Query = Callable[[np.ndarray, bool], list[Formula]]  # (offsets in the buffer, shallow)
+
+
+def _weighted_terms(formula: Formula, seen: set[Formula]) -> int:
+    if formula in seen:
+        return 0
+    seen.add(formula)
+    located = formula.weights[formula.origins >= 0]
+    own = len(located) if len(located) and np.ptp(located) else 0
+    return max([own, *[_weighted_terms(arg, seen) for term, _ in formula.terms for arg in term.args]])
+
+
+def _operations(formula: Formula) -> int:
+    """The non-linear terms and their operands, each of which is an object to build. Weighted reads are not."""
+    seen, todo = {formula}, [formula]
+    while todo:
+        new = {arg for term, _ in todo.pop().terms for arg in term.args} - seen
+        seen |= new
+        todo += new
+    return len(seen)
+
+
+class Elements:
+    def __init__(self, query: Query) -> None:
+        self._query = query
+        self._deep: dict[int, Formula] = {}
+        self._shallow: dict[int, Formula] = {}
+        self.longest = 0
+        self._long_kinds: set[int] = set()
+
+    @property
+    def seen(self) -> list[Formula]:
+        return [*self._deep.values(), *self._shallow.values()]
+
+    def _ask(self, answers: dict[int, Formula], offsets: list[int]) -> list[Formula]:
+        missing = [offset for offset in dict.fromkeys(offsets) if offset not in answers]
+        if missing:
+            formulas = self._query(np.array(missing), answers is self._shallow)
+            answers.update(zip(missing, formulas, strict=True))
+        return [answers[offset] for offset in offsets]
+
+    def at(self, offsets: list[int], deep: bool) -> list[Formula]:
+        if deep or not self._long_kinds:
+            formulas = self._ask(self._deep, offsets)
+            if len(offsets) == 1 and (length := _weighted_terms(formulas[0], set())) > LONG_SUM:
+                self._long_kinds.add(formulas[0].kind)
+                self.longest = max(self.longest, length)
+            return formulas
+        # An element whose last terms all meet padding has to be read in full.
+        quick = dict(zip(offsets, self._ask(self._shallow, offsets), strict=True))
+        unlike = [offset for offset, formula in quick.items() if formula.kind not in self._long_kinds]
+        quick.update(zip(unlike, self._ask(self._deep, unlike), strict=True))
+        return [quick[offset] for offset in offsets]
+
+    def sampled(self, layout: Layout) -> Sampled[Formula]:
+        def fetch(points: np.ndarray, deep: bool) -> list[Formula]:
+            return self.at(layout.offsets(flat(points, layout.shape)).tolist(), deep)
+
+        (base,) = fetch(centre(layout.shape)[None], True)
+        return Sampled.of(layout.shape, fetch, thin=_operations(base) > DEAR)

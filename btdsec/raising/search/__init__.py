@@ -1,0 +1,1 @@
+"""Tries shapes and layouts until operators explain a kernel."""

@@ -1,0 +1,107 @@
+"""Raises one output of one kernel, trying each arrangement of its buffers until the formulas fit."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from btdsec.graph.ir import Tensor, in_order
+from btdsec.graph.ops import PRODUCTS
+from btdsec.raising.layouts.layout import Layout
+from btdsec.raising.operators.lifting import Lifter
+from btdsec.raising.operators.views import expanded
+from btdsec.raising.sampling.canonical_activations import CanonicalActivations
+from btdsec.raising.sampling.elements import Elements
+from btdsec.raising.sampling.sampled_tensor import Mismatch, require
+from btdsec.raising.sampling.scope import Region, Scope
+from btdsec.tracer.summary.formulas.formula import Formula, Formulas
+from btdsec.tracer.symbolic.memory import Memory
+
+log = logging.getLogger(__name__)
+SPARSE = 0.05  # the share of zeros beyond which weights may have been inflated
+Hypothesis = tuple[tuple[Region, ...], Layout]
+Rounds = Callable[[Elements], Iterator[list[Hypothesis]]]
+
+
+class Answering(Protocol):
+    """A kernel's summary, or what stands in for one."""
+
+    @property
+    def formulas(self) -> Callable[..., list[Formula]]: ...
+
+
+class Explanation(NamedTuple):
+    tensor: Tensor
+    layout: Layout
+    regions: tuple[Region, ...]  # as it reads them
+
+
+class _Awkwardness(NamedTuple):
+    """Signs that another layout may explain a kernel more simply, the gravest first."""
+
+    gathers: int
+    sparse_weights: int  # under a wrong shape, a small kernel may still fit as a larger one with holes
+    transposes: int
+
+
+def _awkwardness(tensor: Tensor, known: Iterable[Tensor]) -> _Awkwardness:
+    steps = [step for step in in_order([tensor], known) if step.inputs and step.inputs[0].op != "Constant"]
+    weights = [step.inputs[1].value for step in steps if step.op in PRODUCTS and step.inputs[1].op == "Constant"]
+    sparse = sum(array.size for array in weights if (array.flat[:4096] == 0).mean() > SPARSE)
+    ops = [step.op for step in steps]
+    return _Awkwardness(ops.count("Gather"), sparse, ops.count("Transpose"))
+
+
+class Output:
+    """The formulas of a buffer's elements when a kernel, or a stretch of one, has run."""
+
+    def __init__(
+        self,
+        summary: Answering,
+        locate: Callable[[np.ndarray], np.ndarray],
+        regions: Sequence[Region],
+        constants: Memory,
+        **window: Any,
+    ) -> None:
+        self.constants = constants
+        make = Formulas(bound for region in regions for bound in (region.address, region.end))
+        self.silenced, canonical = make.silenced, (CanonicalActivations(make), CanonicalActivations(make))
+
+        def query(expand: bool, offsets: np.ndarray, shallow: bool) -> list[Formula]:
+            formulas = summary.formulas(locate(offsets), constants, make, shallow=shallow, expand=expand, **window)
+            return [canonical[expand](formula) for formula in formulas]
+
+        # Winograd's transforms and interpolations share partial sums, and show their pattern only multiplied out.
+        self.readings = [Elements(partial(query, expand)) for expand in (False, True)]
+
+    def lifted(self, elements: Elements, regions: tuple[Region, ...], layout: Layout) -> Tensor:
+        tensor = Lifter(Scope(regions, self.constants)).formula(elements.sampled(layout))
+        require(tensor.op != "Constant", "its result does not depend on its inputs")
+        return expanded(tensor, (1, *layout.shape))
+
+    def explain(self, rounds: Rounds, holds: Callable[[Explanation], bool] = lambda _: True) -> Explanation:
+        """The first of the simplest explanations. A later round is tried only to do without gathers or holes."""
+        failure, found = None, []
+        for elements in self.readings:
+            for hypotheses in rounds(elements):
+                for regions, layout in hypotheses:
+                    try:
+                        tensor = self.lifted(elements, regions, layout)
+                        require(holds(Explanation(tensor, layout, regions)), "its elements are not all computed alike")
+                    except Mismatch as mismatch:
+                        log.debug("not %s: %s", layout, mismatch)
+                        failure = failure or mismatch
+                        continue
+                    awkwardness = _awkwardness(tensor, [region.placed.tensor for region in regions])
+                    found.append((awkwardness, Explanation(tensor, layout, regions)))
+                    if not any(awkwardness):
+                        break
+                if any(not (signs.gathers or signs.sparse_weights) for signs, _ in found):
+                    break
+            if found:
+                return min(found, key=lambda entry: entry[0])[1]
+        raise failure or Mismatch("no shape fits its output")

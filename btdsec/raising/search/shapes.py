@@ -1,0 +1,201 @@
+"""Proposes shapes for buffers that have none, from where a sample of a result's elements read.
+
+Under the right shapes the reads of one element form a small box, and that box moves in step with the element.
+Proposals are only ranked here. Lifting accepts or rejects them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+
+from btdsec.raising.layouts import candidates
+from btdsec.raising.layouts.layout import Layout
+from btdsec.raising.sampling.elements import Elements
+from btdsec.raising.sampling.sampled_tensor import unflat
+from btdsec.raising.sampling.scope import Region
+from btdsec.raising.search.explanation import Hypothesis
+from btdsec.tracer.summary.formulas.formula import NO_ADDRESSES, Formula, Term
+
+PROBES, PROBED_TERMS = 96, 60_000
+FINALISTS = 16  # shapes whose boxes are looked into
+MAX_WINDOWS = 4  # per element
+
+
+@dataclass(frozen=True)
+class Reads:
+    element: int  # an offset in the result
+    reads: np.ndarray  # offsets in one source
+
+
+def _probes(size: int) -> list[int]:
+    drawn = np.random.default_rng(0).integers(0, size, PROBES).tolist()
+    return list(dict.fromkeys([size // 2, 0, size - 1, *drawn]))
+
+
+def _is_local(item: Formula | Term) -> bool:
+    if isinstance(item, Term):
+        return len(item.args) <= 3 and all(map(_is_local, item.args))
+    return len(item.addresses) + len(item.terms) <= 2 and all(_is_local(term) for term, _ in item.terms)
+
+
+def _read_sets(item: Formula | Term, seen: set[Formula | Term]) -> Iterator[np.ndarray]:
+    if item in seen:
+        return
+    seen.add(item)
+    inner = [term for term, _ in item.terms] if isinstance(item, Formula) else list(item.args)
+    if isinstance(item, Formula) and len(item.addresses):
+        yield item.addresses
+    if len(inner) > 3 or (isinstance(item, Term) and item.op in ("fmax", "fmin")):
+        yield np.array([part.anchor for part in inner if part.anchor and _is_local(part)], np.int64)
+    for part in inner[:MAX_WINDOWS]:
+        yield from _read_sets(part, seen)
+
+
+def _windows(elements: Sequence[int], read: Sequence[list[np.ndarray]], region: Region) -> list[Reads]:
+    """Per element, the largest set of reads that is not all of the source, if there is one."""
+    found, size = [], region.placed.buffer.size
+    start, end = region.address, region.end
+    for element, read_sets in zip(elements, read, strict=True):
+        sets = [np.unique(own) for reads in read_sets if len(own := reads[(reads >= start) & (reads < end)])]
+        reads = max([reads for reads in sets if len(reads) < size], key=len, default=NO_ADDRESSES)
+        if len(reads):
+            found.append(Reads(element, region.offsets(reads)))
+    return found
+
+
+def divisors(number: int) -> list[int]:
+    small = [d for d in range(1, int(number**0.5) + 1) if number % d == 0]
+    return sorted({*small, *[number // d for d in small]})
+
+
+def maps(size: int) -> Iterator[Layout]:
+    for channels in divisors(size):
+        for height in divisors(size // channels):
+            shape = (channels, height, size // channels // height)
+            yield Layout.plain(shape)
+            if 1 < channels < size:
+                yield Layout.channels_last(shape)
+
+
+def _boxes(layout: Layout, found: Sequence[Reads]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    counts = np.array([len(window.reads) for window in found])
+    coordinates = unflat(layout.indices(np.concatenate([window.reads for window in found])), layout.shape)
+    starts = np.cumsum(counts) - counts
+    return np.minimum.reduceat(coordinates, starts), np.maximum.reduceat(coordinates, starts), counts
+
+
+def _looseness(layout: Layout, found: Sequence[Reads]) -> float:
+    """The area of the largest box, and a penalty for each one that no convolution or pool would read."""
+    low, high, counts = _boxes(layout, found)
+    extent = high - low + 1
+    width = int(extent[:, 0].max())
+    stray = (counts % extent[:, 0] != 0) | (low[:, 0] // width != high[:, 0] // width) | (layout.shape[0] % width != 0)
+    full = extent[:, 1:].max(0)
+    at_edge = (low[:, 1:] < full // 2 + 1) | (high[:, 1:] >= np.array(layout.shape[1:]) - full // 2 - 1)
+    _, which, alike = np.unique(extent[:, 1:], axis=0, return_inverse=True, return_counts=True)
+    usual = alike[which] > len(counts) // 8  # the branches of a concatenation have windows of different sizes
+    clipped_inside = ((extent[:, 1:] < full) & ~at_edge).any(1) & ~usual
+    return float(full.prod() * (1 + 100 * (stray | clipped_inside).mean()))
+
+
+def _raggedness(layout: Layout, found: Sequence[Reads]) -> float:
+    """The share of elements whose reads are no product of some channels, some rows and some columns."""
+    counts = np.array([len(window.reads) for window in found])
+    coordinates = unflat(layout.indices(np.concatenate([window.reads for window in found])), layout.shape)
+    owner, spanned = np.repeat(np.arange(len(found)), counts), np.ones(len(found), int)
+    for column, length in zip(coordinates.T, layout.shape, strict=True):
+        seen = np.zeros((len(found), length), bool)
+        seen[owner, column] = True
+        spanned *= seen.sum(1)
+    return float((spanned != counts).mean())
+
+
+def oddness(layout: Layout) -> tuple[bool, float, bool]:
+    channels, height, width = layout.shape
+    return channels not in (1, 3), abs(np.log(height / width)), not layout.is_plain
+
+
+def _fits_tightly(layout: Layout, found: Sequence[Reads]) -> bool:
+    """Whether each element reads a whole box, as a layer without dilation does. No other shape would do better."""
+    if not found or len(layout.shape) != 3:
+        return False
+    low, high, counts = _boxes(layout, found)
+    extent = high - low + 1
+    return bool((extent.prod(1) == counts).all()) and _looseness(layout, found) == extent[:, 1:].max(0).prod()
+
+
+def _for_source(current: Layout, found: Sequence[Reads], *, settled: bool) -> list[Layout]:
+    """The best first. The current one stays, unless the reads speak against it."""
+    if not found or (settled and (len(current.shape) == 1 or max(len(window.reads) for window in found) == 1)):
+        return [current]
+    few = found[:: 1 + len(found[0].reads) // 400]
+    scored = {layout: _looseness(layout, few) for layout in maps(current.size)}
+    for rank, layout in enumerate(sorted(scored, key=scored.__getitem__)):
+        scored[layout] *= 1 + 2 * (_raggedness(layout, few) if rank < FINALISTS else 1)
+    if current in scored and (scored[current] <= 4 * min(scored.values()) or scored[current] == len(found[0].reads)):
+        scored[current] = 0
+    channels = current.shape[0] if len(current.shape) == 3 else None
+    ranked = sorted(scored, key=lambda layout: (scored[layout], layout.shape[0] != channels, *oddness(layout)))
+    return list(dict.fromkeys([*ranked[:3], current]))
+
+
+def _for_result(size: int, sources: Sequence[tuple[Layout, Sequence[Reads]]]) -> list[Layout]:
+    spatial = [(layout, found) for layout, found in sources if found and len(layout.shape) == 3]
+    same = [
+        layout for layout, found in sources if layout.size == size and found and max(len(w.reads) for w in found) == 1
+    ]
+    if not spatial:
+        return [*same[:1], Layout.plain((size,))]
+    places = []
+    for layout, found in spatial:
+        low, high, _ = _boxes(layout, found)
+        places.append((layout, np.array([window.element for window in found]), (low + high + 1)[:, 1:] / 2))
+
+    def lag(candidate: Layout) -> tuple[float, bool]:
+        """How far the boxes' centres are from moving in step with the elements."""
+        total = 0.0
+        for layout, elements, centres in places:
+            own = unflat(candidate.indices(elements), candidate.shape)[:, 1:] + 0.5
+            total += np.abs(own * np.array(layout.shape[1:]) / np.array(candidate.shape[1:]) - centres).mean()
+        return round(total, 6), candidate.is_plain != spatial[0][0].is_plain
+
+    return [*sorted(maps(size), key=lag)[:4], Layout.plain((size,))]
+
+
+def _for_sources(regions: Sequence[Region], found: Sequence[Sequence[Reads]]) -> Iterator[tuple[Layout, ...]]:
+    """A shape for each source, the likeliest choice first. Ranking all shapes is slow, so it is put off."""
+    current = [region.placed.layout for region in regions]
+    settled = [region.placed.tensor.op != "Input" for region in regions]
+    ranked = cache(lambda n: _for_source(current[n], found[n], settled=settled[n]))
+    first = tuple(
+        layout if settled[n] and _fits_tightly(layout, found[n]) else ranked(n)[0] for n, layout in enumerate(current)
+    )
+    yield first
+    options = [ranked(n) for n in range(len(regions))]
+    for choice in range(max(map(len, options))):
+        if (layouts := tuple(own[min(choice, len(own) - 1)] for own in options)) != first:
+            yield layouts
+
+
+def hypotheses(regions: list[Region], size: int, elements: Elements) -> Iterator[list[Hypothesis]]:
+    """Hypotheses about the shapes of one stage's sources and result, the likeliest first."""
+    probes = _probes(size)
+    elements.at(probes[:1], True)
+    probes = probes[: max(8, PROBED_TERMS // (1 + elements.longest))]
+    read = [list(_read_sets(formula, set())) for formula in elements.at(probes, True)]
+    every = np.concatenate([NO_ADDRESSES, *[reads for read_sets in read for reads in read_sets]])
+    found = [
+        _windows(probes, read, region) if ((every >= region.address) & (every < region.end)).any() else []
+        for region in regions
+    ]
+    for layouts in _for_sources(regions, found):
+        readings = tuple(
+            replace(region, placed=candidates.reread(region.placed, layout))
+            for region, layout in zip(regions, layouts, strict=True)
+        )
+        for layout in _for_result(size, list(zip(layouts, found, strict=True))):
+            yield [(readings, layout)]

@@ -1,0 +1,1 @@
+"""Finds the kernels of a program, and has each one identified."""

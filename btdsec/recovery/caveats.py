@@ -1,0 +1,40 @@
+"""Sentences about what a binary does and its recovered network does not."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from btdsec.raising.result import Kernel
+from btdsec.tracer.architectures import ARCHITECTURES
+from btdsec.tracer.formats.function import returning
+from btdsec.tracer.program import Frame, Image
+from btdsec.tracer.summary.audit.special_cases import listing
+from btdsec.tracer.summary.summary import Summary
+
+
+def of_nan_tests(addresses: Sequence[str]) -> list[str]:
+    sentence = (
+        f"The code tests for NaN at {listing(list(addresses))}. The model drops that guard, "
+        "so the two may differ where a value is NaN."
+    )
+    return [sentence] if addresses else []
+
+
+def of_transcriptions(kernels: Sequence[Kernel]) -> list[str]:
+    addresses = [f"{kernel.address:#x}" for kernel in kernels if kernel.method == "transcription"]
+    sentence = (
+        f"The code at {listing(addresses)} fits no layer's pattern, so it was written down term by term. "
+        "The model computes the same, but its layers there may not be those of the source."
+    )
+    return [sentence] if addresses else []
+
+
+def of_returned(image: Image, frame: Frame, summary: Summary) -> list[str]:
+    """For a function whose signature nobody stated."""
+    abi = ARCHITECTURES[image.isa]
+    kinds = [("an integer", abi.integer_result, False), *[("a float", abi.float_result, True)] * (not frame.result)]
+    return [
+        f"The function appears to return {kind} that depends on its input. That return value is no output of the model."
+        for kind, register, floating in kinds
+        if summary.returns_data(floating=floating) and returning.may_return(image, frame.entry, register)
+    ]

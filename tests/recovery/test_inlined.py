@@ -1,0 +1,164 @@
+"""Networks that are one C function: their layers and shapes are found from the machine code alone."""
+
+import subprocess
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import btdsec
+from btdsec.graph.ir import in_order
+from btdsec.tracer.errors import BtdsecError
+from btdsec.tracer.summary.formulas import unfolding
+
+SHARED = "-shared -fPIC"
+COMPILERS = [
+    f"gcc -O1 {SHARED}",
+    f"gcc -O3 -march=haswell {SHARED}",
+    f"clang -O3 -ffast-math -march=x86-64-v2 {SHARED}",
+    f"aarch64-linux-gnu-gcc -O3 {SHARED}",
+]
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
+def test_layers_and_shapes_are_found(compiler, tmp_path):
+    torch.manual_seed(0)
+    weights = {"kernel": torch.randn(6, 2, 3, 3) / 4, "bias": torch.randn(6), "matrix": torch.randn(5, 144) / 24}
+    arrays = [f"static const float {name}[] = {{{str(w.ravel().tolist())[1:-1]}}};" for name, w in weights.items()]
+    (tmp_path / "weights.h").write_text("\n".join(arrays))
+    source, binary = Path(__file__).with_name("inlined_network.c"), tmp_path / "model.so"
+    subprocess.run([*compiler.split(), "-s", "-I", tmp_path, source, "-o", binary, "-lm"], check=True)
+    x = torch.randn(3, 2, 13, 18)
+    pooled = F.max_pool2d(F.conv2d(x, weights["kernel"], weights["bias"], padding=1).relu(), 3)
+    with btdsec.decompile(binary, entry="model") as recovered:
+        assert recovered.input_shape == (1, 2, 13, 18)
+        found = Counter(tensor.op for tensor in in_order(recovered.graph.outputs))
+        assert (found["Conv"], found["MaxPool"], found["Linear"]) == (1, 1, 1)
+        expected = F.linear(pooled.flatten(1), weights["matrix"]).softmax(1)
+        np.testing.assert_allclose(recovered.module(x), expected, rtol=1e-3)
+
+
+BRANCHES = """
+#include <string.h>
+static const float weights[2][3][2] = {{{.5f, -1}, {2, .25f}, {-.75f, 1.5f}}, {{1.25f, 3}, {-2, .125f}, {.3f, .7f}}};
+static float parts[2][3][40], joined[6][40];
+static void __attribute__((noinline)) mix(const float x[2][40], const float w[3][2], float y[3][40]) {
+    for (int o = 0; o < 3; o++)
+        for (int p = 0; p < 40; p++) {
+            float sum = w[o][0] * x[0][p] + w[o][1] * x[1][p] + (p ? w[o][1] * x[0][p - 1] : 0);
+            y[o][p] = sum > 0 ? sum : 0;
+        }
+}
+void model(const float x[2][40], float y[1]) {
+    mix(x, weights[1], parts[1]);
+    mix(x, weights[0], parts[0]);
+    memcpy(joined[0], parts[1], sizeof parts[1]);
+    memcpy(joined[3], parts[0], sizeof parts[0]);
+    y[0] = 0;
+    for (int k = 0; k < 240; k++) y[0] += ((float *)joined)[k] * (k % 7 - 2.5f);
+}
+"""
+
+
+def library(code, folder, level="-O1"):
+    binary = folder / "model.so"
+    subprocess.run(["gcc", level, *SHARED.split(), "-xc", "-", "-o", binary], input=code, text=True, check=True)
+    return binary
+
+
+def test_like_branches_of_a_concatenation_stay_apart(tmp_path):
+    with btdsec.decompile(library(BRANCHES, tmp_path), entry="model") as recovered:
+        found = Counter(tensor.op for tensor in in_order(recovered.graph.outputs))
+    assert (found["Conv"], found["Concat"]) == (2, 1)
+
+
+def test_a_layer_that_is_unrolled_element_by_element_is_one_tensor(tmp_path):
+    unrolled = "".join(f"h[{i}] = x[{i}] > 0 ? x[{i}] : 0;" for i in range(300))
+    code = f"""static volatile float h[300];
+    void model(const float x[300], float y[4]) {{
+        {unrolled}
+        for (int o = 0; o < 4; o++) {{
+            y[o] = 0;
+            for (int k = 0; k < 300; k++) y[o] += h[k] * ((k + o * o) % 7 - 2.5f);
+        }}
+    }}"""
+    with btdsec.decompile(library(code, tmp_path), entry="model") as recovered:
+        found = Counter(tensor.op for tensor in in_order(recovered.graph.outputs))
+    assert (found["Relu"], found["Linear"], found["Concat"]) == (1, 1, 0)
+
+
+PADDING_TESTS = """
+static const float w[4][3][3] = {WEIGHTS};
+void model(const float x[12][12], float y[4][12][12]) {
+    for (unsigned m = 0; m < 4; m++)
+        for (int o0 = 0, i0 = -1; o0 < 12; o0++, i0++)
+            for (int o1 = 0, i1 = -1; o1 < 12; o1++, i1++) {
+                y[m][o0][o1] = 0;
+                for (unsigned k0 = 0; k0 < 3; k0++)
+                    for (unsigned k1 = 0; k1 < 3; k1++) {
+                        int row = i0 + k0, column = i1 + k1;
+                        if (row < 0 || row >= 12 || column < 0 || column >= 12) continue;
+                        y[m][o0][o1] += x[row][column] * w[m][k0][k1];
+                    }
+            }
+}
+"""
+
+
+@pytest.mark.parametrize("level", ["-O2", "-O3"])
+def test_padding_that_is_tested_inside_the_loops_gives_the_smallest_kernel(level, tmp_path):
+    """The same reads also fit a larger, transposed kernel with holes, on 3 channels of 12 by 4."""
+    code = PADDING_TESTS.replace("WEIGHTS", str(np.random.default_rng(0).normal(size=36).tolist())[1:-1])
+    with btdsec.decompile(library(code, tmp_path, level), entry="model") as recovered:
+        assert recovered.input_shape == (1, 1, 12, 12)
+        assert recovered.report["model"]["parameters"] == 36
+
+
+def test_a_loop_that_depends_on_the_data_is_refused(tmp_path):
+    code = "void model(const float *x, float *y) { y[0] = x[0] + x[1]; while (y[0] * y[0] > 1e-3f) y[0] *= 0.5f; }"
+    with pytest.raises(BtdsecError, match="depends on the data"):
+        btdsec.decompile(library(code, tmp_path), entry="model")
+
+
+def test_a_padded_copy_of_the_input_is_no_layer(tmp_path):
+    code = """static float padded[22];
+    void model(const float x[20], float y[20]) {
+        for (int p = 0; p < 20; p++) padded[p + 1] = x[p];
+        for (int p = 0; p < 20; p++) y[p] = .5f * padded[p] - 2 * padded[p + 1] + 3 * padded[p + 2];
+    }"""
+    with btdsec.decompile(library(code, tmp_path), entry="model", input_shape=(1, 1, 1, 20)) as recovered:
+        assert [kernel["operators"] for kernel in recovered.report["kernels"]] == [[], ["Conv"]]
+
+
+LANES = """
+#include <immintrin.h>
+static float hidden[64][16], mixed[64][8];
+void model(const float x[64][16], float y[64]) {
+    for (int p = 0; p < 1024; p++) ((float *)hidden)[p] = ((float *)x)[p] > 0 ? ((float *)x)[p] : 0;
+    __m256 picked = _mm256_loadu_ps(x[0]);
+    for (int c = 0; c < 64; c++) {
+        for (int lane = 0; lane < 8; lane++) {  /* a strided load, over what the last one left */
+            __m256i here = _mm256_cmpeq_epi32(_mm256_set1_epi32(lane), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+            picked = _mm256_blendv_ps(picked, _mm256_set1_ps(hidden[c][2 * lane]), _mm256_castsi256_ps(here));
+        }
+        _mm256_storeu_ps(mixed[c], picked);
+    }
+    for (int c = 0; c < 64; c++) {
+        y[c] = 0;
+        for (int p = 0; p < 8; p++) y[c] += mixed[c][p];
+    }
+}
+"""
+
+
+def test_a_vector_that_is_filled_lane_by_lane_owes_nothing_to_its_past(tmp_path, monkeypatch):
+    binary = tmp_path / "model.so"
+    command = ["gcc", "-O1", "-mavx2", *SHARED.split(), "-xc", "-", "-o", binary]
+    subprocess.run(command, input=LANES, text=True, check=True)
+    monkeypatch.setattr(unfolding, "MAX_OPERATIONS", 8000)
+    x = torch.randn(2, 64, 16)
+    with btdsec.decompile(binary, entry="model", input_shape=(1, 64, 16)) as recovered:
+        np.testing.assert_allclose(recovered.module(x).flatten(1), x.relu()[..., ::2].sum(-1), rtol=1e-5)

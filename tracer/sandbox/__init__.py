@@ -1,0 +1,1 @@
+"""The confined child process, and its parent's side."""

@@ -1,0 +1,1 @@
+"""When each load and store happens, and which store each load reads."""

@@ -1,0 +1,104 @@
+"""Skips the nodes that only pass a value on: spills, halves of pairs, and what a loop carries unchanged."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from btdsec.tracer.summary.accesses.reaching_stores import ReachingStores
+from btdsec.tracer.symbolic.numeric import evaluate
+from btdsec.tracer.symbolic.values import Node, Value, free, integer
+from btdsec.tracer.symbolic.words import high, project
+
+_PASSING = frozenset(["spill", "join", "high", "phi", "exit", "choice", "opaque", "field", "deposit"])
+
+
+class CopyPropagation:
+    def __init__(self, writers: ReachingStores, mask: int) -> None:
+        self._writers, self._mask = writers, mask
+        self._next: dict[Node, Value] = {}
+        self._in_array: dict[int, bool] = {}
+        self._accumulators: dict[Node, bool] = {}
+
+    def __call__(self, value: Value) -> Value:
+        """The simplest node for the low word."""
+        while type(value) is Node and value.op in _PASSING:
+            following = self._next.get(value)
+            if following is None:
+                self._next[value] = value
+                following = self._next[value] = getattr(self, f"_{value.op}")(value, *value.args)
+            if following is value:
+                break
+            value = following
+        return value
+
+    def _spill(self, node: Node, loaded: Node, stored: Value) -> Value:
+        address = (loaded.args[0] if loaded.op == "join" else loaded).args[0] & self._mask
+        if address not in self._in_array:
+            self._in_array[address] = self._writers.in_array(address)
+        return loaded if self._in_array[address] else stored
+
+    def _join(self, node: Node, low: Value, upper: Value) -> Value:
+        return low
+
+    def _opaque(self, node: Node, phi: Node) -> Value:
+        return phi
+
+    def _field(self, node: Node, *args: Any) -> Value:
+        return integer(node)
+
+    _deposit = _field
+
+    def _high(self, node: Node, pair: Any) -> Value:
+        while type(pair) is Node and pair.op == "spill":
+            pair = self._spill(pair, *pair.args)
+        if type(pair) is Node and pair.op == "join":
+            return pair.args[1]
+        if type(pair) is Node and pair.op in ("phi", "exit", "choice"):
+            return project(high, pair)
+        return integer(high(pair))
+
+    def _phi(self, node: Node, loop: Any, location: Any, first: Value) -> Value:
+        return first if self(loop.following(node)) is node else node
+
+    def _exit(self, node: Node, loop: Any, inner: Value) -> Value:
+        inner = self(inner)
+        outside = isinstance(inner, int) or (
+            type(inner) is Node and inner.op == "phi" and loop not in inner.args[0].nest
+        )
+        return inner if outside else self._filled_lane(loop, inner) or node
+
+    def _filled_lane(self, loop: Any, value: Value) -> Node | None:
+        """A vector that a loop fills a lane at a time. What it held before is junk, and must not be followed."""
+        if type(value) is not Node or value.op != "choice":
+            return None
+        schedule = self._writers.schedule
+        condition, *arms = schedule.resolve(value.args[0]), *map(self, value.args[1:])
+        if free(condition) != {loop.counter} or not isinstance(schedule.resolve(loop.last), int):
+            return None
+        first = np.not_equal(evaluate(condition, {loop.counter: np.arange(schedule.trips[loop])}), 0)
+        for (new, old), taken in ((arms, first), (arms[::-1], ~first)):
+            kept = type(old) is Node and old.op == "phi" and old.args[0] is loop and self(loop.following(old)) is value
+            if kept and taken.any():
+                return Node("iteration", loop, int(np.flatnonzero(taken)[-1]), new)
+        return None
+
+    def _choice(self, node: Node, condition: Value, a: Value, b: Value) -> Value:
+        return a if self(a) == self(b) else node
+
+    def accumulates(self, phi: Node) -> bool:
+        """Whether what a loop carries is added to in each iteration."""
+        if phi not in self._accumulators:
+            loop = phi.args[0]
+            seen, todo = set(), [loop.following(phi)]
+            while todo and phi not in seen:
+                node = self(todo.pop())
+                if type(node) is Node and node not in seen:
+                    seen.add(node)
+                    if node.op == "phi" and loop in node.args[0].nest:
+                        todo += [node.args[2], node.args[0].following(node)]
+                    elif node.op in ("fadd", "fsub", "choice", "exit"):
+                        todo += node.args[-2:]
+            self._accumulators[phi] = phi in seen
+        return self._accumulators[phi]

@@ -1,0 +1,69 @@
+"""Where each byte that a call reads comes from: the file and its set-up, this call, an earlier call, or nobody knows.
+
+Interpreting takes two short cuts. It reads an integer in writable memory as the image has it, and it tracks a word at a
+constant address like a register. Both are checked here once all stores are known, and undone where they were wrong.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+
+import numpy as np
+
+from btdsec.tracer.errors import BtdsecError
+from btdsec.tracer.memory import Spans
+from btdsec.tracer.program import Unknown
+from btdsec.tracer.summary.accesses.dependences import Dependences
+from btdsec.tracer.summary.accesses.reaching_stores import ReachingStores
+from btdsec.tracer.symbolic.machine import Machine
+from btdsec.tracer.symbolic.memory import Memory
+from btdsec.tracer.symbolic.values import DATA, Node, free, integer
+
+
+def stale_spills(machine: Machine, writers: ReachingStores) -> set[tuple[int, int]]:
+    """The instructions, with their words, that took a tracked integer which a loop had since overwritten."""
+    schedule, in_array, rows, keys = writers.schedule, cache(writers.in_array), [], []
+    for at, slot, site, value in machine.tracked:
+        is_integer = type(value) is not Node or value.op != "spill" or value.reading is not None
+        if is_integer and in_array(slot & -4) and DATA not in free(schedule.resolve(value)):
+            last = sum((schedule.trips[loop] - 1) * schedule.period[loop] for loop in site.nest)
+            rows += [(slot & -4, schedule.time(site.tick) + clock) for clock in (0, last)]
+            keys += [(at, slot)] * 2
+    stores = writers.find(*np.array(rows, np.int64).reshape(-1, 2).T)[0].tolist()
+    pairs = zip(keys, stores, strict=True)
+    return {key for key, store in pairs if store >= 0 and writers.families[writers.family_of[store]].base != 0}
+
+
+def left_changed(writers: ReachingStores, memory: Memory, carried: Spans, addresses: np.ndarray) -> np.ndarray:
+    """Which words the next call may not find as the image has them. One that is put back at the end is unchanged."""
+    stores = writers.find(addresses, np.full(len(addresses), writers.schedule.end))[0]
+    changed = stores >= 0
+    for position in np.unique(stores[changed]).tolist():
+        store, own = writers.stores[position], stores == position
+        value = writers.effect(position)
+        if type(value) is Node and value.op in ("join", "deposit", "field"):
+            value = integer(value)
+        if isinstance(value, int):
+            changed[own] = memory.stored(addresses[own], store.size)[0] != value & (1 << 8 * store.size) - 1
+    return changed | carried.holds(addresses)
+
+
+def first_unknown(unknowns: tuple[Unknown, ...], addresses: np.ndarray) -> BtdsecError | None:
+    return next((u.refusal for u in unknowns if len(addresses) and Spans(u.spans).holds(addresses).any()), None)
+
+
+def read_from_outside(
+    graph: Dependences, reached: np.ndarray, spans: Spans, *, before_loop: bool = False
+) -> np.ndarray:
+    """The words among `spans` that reached loads read, and that are unwritten when their loop ends, or else begins."""
+    found = [np.zeros(0, np.int64)]
+    for access in graph.accesses(reached):
+        if spans.overlaps(access.span):
+            addresses = graph.words(access, reached)
+            addresses = addresses[spans.holds(addresses)]
+            found.append(
+                addresses[
+                    graph.writers.find(addresses, np.full(len(addresses), graph.period(access)[not before_loop]))[0] < 0
+                ]
+            )
+    return np.unique(np.concatenate(found))

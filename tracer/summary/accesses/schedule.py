@@ -1,0 +1,128 @@
+"""When each access happens: trip counts, guards, and one int64 clock that orders all executions."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_right
+from collections.abc import Iterable
+from itertools import accumulate
+
+import numpy as np
+
+from btdsec.tracer.errors import LimitError, UnsupportedError
+from btdsec.tracer.summary.interpreting.interpreter import Interpreter
+from btdsec.tracer.symbolic.guards import Guard, as_value
+from btdsec.tracer.symbolic.loops import Loop, Resolver
+from btdsec.tracer.symbolic.numeric import NEVER, Environment, evaluate
+from btdsec.tracer.symbolic.values import DATA, Value, apply, free, negation
+
+MAX_GRID = 1 << 28  # iterations that one address or guard may depend on
+
+
+def loops_of(*values: Value) -> list[Loop]:
+    """The loops whose counters occur, outermost first."""
+    counters = {variable for value in values for variable in free(value) if variable is not DATA}
+    return sorted([counter.args[0] for counter in counters], key=lambda loop: len(loop.nest))
+
+
+def holds(conditions: Iterable[Value], env: Environment, shape: tuple[int, ...]) -> np.ndarray:
+    result = np.ones(shape, bool)
+    for condition in conditions:
+        result &= np.not_equal(evaluate(condition, env), 0)
+    return result
+
+
+class Schedule:
+    """A loop whose trip count varies is taken at its longest, with a guard on its counter."""
+
+    def __init__(self, interpreter: Interpreter) -> None:
+        machine = interpreter.machine
+        self._where, self._guards = interpreter.where, machine.guards
+        self.resolve = Resolver(machine.memory.address_bits)
+        self.trips: dict[Loop, int] = {}
+        self.period: dict[Loop, int] = {}
+        self._conditions: dict[tuple[Loop | None, Guard], tuple[Value, ...]] = {}
+        for loop in machine.loops:
+            self.trips[loop] = self._count(loop)
+        nested = dict.fromkeys([None, *machine.loops], 0)
+        finished = sorted(machine.loops, key=lambda loop: loop.end)
+        for loop in finished:
+            self.period[loop] = loop.end - loop.start + nested[loop]
+            nested[loop.parent] += nested[loop] + (self.trips[loop] - 1) * self.period[loop]
+        self._ends = [loop.end for loop in finished]
+        self._repeats = [0, *accumulate((self.trips[loop] - 1) * self.period[loop] for loop in finished)]
+        self.end = self.time(machine.tick + 1)
+        if self.end >= 1 << 62:
+            raise LimitError("its loops run for more than the limit of 2^62 steps")
+
+    def time(self, tick: int) -> int:
+        """The clock at an access, when all loops around it are in their first iteration."""
+        return tick + self._repeats[bisect_right(self._ends, tick)]
+
+    def counters(self, loop: Loop | None, clock: np.ndarray) -> Environment:
+        """From the part of the clock that `loop` and those around it contribute. Each loop maps to its own part."""
+        env: Environment = {None: np.zeros_like(clock)}
+        rest = clock
+        for outer in loop.nest if loop else ():
+            env[outer.counter], rest = np.divmod(rest, self.period[outer])
+            env[outer] = clock - rest
+        return env
+
+    def grid(self, loops: list[Loop]) -> tuple[Environment, tuple[int, ...]]:
+        shape = tuple(self.trips[loop] for loop in loops)
+        if math.prod(shape) > MAX_GRID:
+            where = self._where(loops[-1].address)
+            raise LimitError(f"the loop at {where} covers more than the limit of {MAX_GRID:,} elements of memory")
+        return dict(zip([loop.counter for loop in loops], np.indices(shape, sparse=True), strict=True)), shape
+
+    def sample(self, loop: Loop | None, conditions: tuple[Value, ...], count: int) -> Environment:
+        """Up to `count` iterations in which the conditions hold. First and last ones are drawn most often."""
+        nest = loop.nest if loop else ()
+        trips, rng = np.array([self.trips[outer] for outer in nest], int), np.random.default_rng(0)
+        draws = np.clip(rng.integers(-(trips // 4), trips + trips // 4, (count, len(nest))), 0, trips - 1)
+        draws[:2] = np.outer([0, 1], trips - 1)
+        clocks = np.unique(draws @ np.array([self.period[outer] for outer in nest], int))
+        return self.counters(loop, clocks[holds(conditions, self.counters(loop, clocks), clocks.shape)])
+
+    def sweep(
+        self, loop: Loop | None, conditions: tuple[Value, ...], swept: list[Loop], sample: Environment, limit: int
+    ) -> Environment:
+        """A sample, plus an iteration for each value of the swept loops' counters, if there are at most `limit`."""
+        if not swept or not len(sample[loop]) or math.prod(self.trips[outer] for outer in swept) > limit:
+            return sample
+        env, _ = self.grid(swept)
+        own = np.ravel(sum(env[outer.counter] * self.period[outer] for outer in swept))
+        rest = sample[loop] - sum(sample[outer.counter] * self.period[outer] for outer in swept)
+        clocks = np.union1d(sample[loop], own + np.resize(rest, len(own)))
+        return self.counters(loop, clocks[holds(conditions, self.counters(loop, clocks), clocks.shape)])
+
+    def conditions(self, loop: Loop | None, guard: Guard) -> tuple[Value, ...]:
+        """What the counters must satisfy for something under `guard` in `loop` to be able to run."""
+        if (loop, guard) not in self._conditions:
+            own = [self.resolve(as_value(self._guards.possible(guard, self._depends_on_data)))]
+            if loop is not None:
+                own.extend(self.conditions(loop.parent, loop.guard))
+                if not isinstance(last := self.resolve(loop.last), int):
+                    own.append(negation(apply("lt", last, loop.counter)))
+            self._conditions[loop, guard] = tuple([value for value in own if value != 1])
+        return self._conditions[loop, guard]
+
+    def _depends_on_data(self, test: Value) -> bool:
+        return DATA in free(self.resolve(test))
+
+    def data_guards(self, loop: Loop | None, guard: Guard) -> list[Value]:
+        guards = [guard, *[outer.guard for outer in (loop.nest if loop else ())]]
+        return [value for value in map(as_value, guards) if self._depends_on_data(value)]
+
+    def _count(self, loop: Loop) -> int:
+        last = self.resolve(loop.last)
+        if isinstance(last, int) and last >= 0:
+            return last + 1
+        conditions = self.conditions(loop.parent, loop.guard)
+        varies = DATA in free(last)
+        env, shape = self.grid(loops_of(last, *conditions))
+        lasts = np.broadcast_to(NEVER if varies else evaluate(last, env), shape)[holds(conditions, env, shape)]
+        if (lasts < 0).any():
+            problem = "runs a number of times that depends on the data" if varies else "never terminates"
+            raise UnsupportedError(f"the loop at {self._where(loop.address)} {problem}")
+        return int(lasts.max(initial=0)) + 1

@@ -1,0 +1,150 @@
+"""Which earlier stores flow into each store. Stores are named by their positions in the list of stores."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from btdsec.tracer.summary.accesses.copy_propagation import CopyPropagation
+from btdsec.tracer.summary.accesses.reaching_stores import Family, ReachingStores
+from btdsec.tracer.summary.accesses.schedule import loops_of
+from btdsec.tracer.symbolic.guards import Guard
+from btdsec.tracer.symbolic.loops import Loop
+from btdsec.tracer.symbolic.memory import Site
+from btdsec.tracer.symbolic.numeric import Environment, evaluate
+from btdsec.tracer.symbolic.values import DATA, Linear, Node, Value, free
+
+SAMPLED = 512  # executions of a load, to find who wrote what it reads
+UNROLLED, SWEPT = 32, 1 << 15  # if those show more stores than the first, up to the second are looked at
+
+
+@dataclass(frozen=True)
+class Source:
+    """What one load may see."""
+
+    varies: bool  # the network's input
+    stores: frozenset[int]
+    fixed: bool  # its address is a constant, and so are its writers', as with a spill
+    inside: bool  # its own loop nest writes there too
+
+
+class Inflow(NamedTuple):
+    """What goes into one store."""
+
+    sources: list[Source]
+    distinct: list[Source]  # one per address
+    accumulates: bool
+    copies: bool
+
+
+def _tests(guard: Value) -> list[Value]:
+    if isinstance(guard, Node) and guard.op == "select":
+        return [test for arg in guard.args for test in _tests(arg)]
+    return [guard]
+
+
+class Dataflow:
+    def __init__(
+        self, writers: ReachingStores, plain: CopyPropagation, loads: list[tuple[Node, Guard]], inputs: range
+    ) -> None:
+        self.writers, self._schedule, self._plain, self._inputs = writers, writers.schedule, plain, inputs
+        self._guards = {load.args[1].tick: guard for load, guard in loads}
+        self._sources: dict[int, Source] = {}
+        self._iterations: dict[tuple, Environment] = {}
+        self._flows: dict[int, Inflow] = {}
+        self._dependent: dict[int, int] = {}
+
+    def family(self, store: int) -> Family:
+        return self.writers.families[self.writers.family_of[store]]
+
+    def nest(self, store: int) -> Loop | None:
+        """The outermost loop around a store."""
+        return next(iter(self.writers.stores[store].site.nest), None)
+
+    def period(self, site: Site) -> tuple[int, int]:
+        """When the loop nest around an access starts and ends."""
+        first, last = (site.nest[0].start, site.nest[0].end) if site.loop else (site.tick, site.tick)
+        return self._schedule.time(first), self._schedule.time(last)
+
+    def _executions(self, address: Value, site: Site, *, every_address: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The addresses and the times of some of a load's executions."""
+        key = (site.loop, self._schedule.conditions(site.loop, self._guards.get(site.tick, True)))
+        if key not in self._iterations:
+            self._iterations[key] = self._schedule.sample(*key, SAMPLED)
+        env, address = self._iterations[key], self._schedule.resolve.address(address)
+        if DATA in free(address):
+            return np.zeros(0, np.int64), np.zeros(0, np.int64)
+        if every_address:
+            env = self._schedule.sweep(*key, loops_of(address), env, SWEPT)
+        addresses = env[None] + (evaluate(address, env) & site.memory.mask)
+        return addresses, env[site.loop] + self._schedule.time(site.tick)
+
+    def _source(self, load: Node) -> Source:
+        address, site, size = load.args
+        if site.tick not in self._sources:
+            # An unrolled layer has a store for each element, and a sample of what a loop reads would miss some.
+            for every_address in (False, True):
+                addresses, times = self._executions(address, site, every_address=every_address)
+                writers, written = self.writers.find(addresses, times, size)
+                stores = np.unique(writers[writers >= 0]).tolist()
+                if len(stores) <= UNROLLED:
+                    break
+            inside = bool((written > self.period(site)[0]).any())
+            varies = bool(((addresses >= self._inputs.start) & (addresses < self._inputs.stop)).any())
+            fixed = isinstance(self._schedule.resolve(address), int) and all(self.family(s).base == 0 for s in stores)
+            self._sources[site.tick] = Source(varies, frozenset(stores), fixed, inside)
+        return self._sources[site.tick]
+
+    def _loads(self, todo: list[Value]) -> tuple[list[Node], bool]:
+        """The loads that flow into some values, and whether a loop accumulates them."""
+        loads, accumulates, seen = [], False, set()
+        while todo:
+            node = self._plain(todo.pop())
+            if isinstance(node, Linear):
+                todo += [term for term, _ in node.terms]
+            if not isinstance(node, Node) or node in seen:
+                continue
+            seen.add(node)
+            if node.op in ("load", "fetch"):
+                loads.append(node)
+            elif node.op == "phi":
+                following = self._plain(node.args[0].following(node))
+                todo += [node.args[2], following]
+                accumulates |= isinstance(following, Node) and following.op not in ("load", "zext", "sext")
+            elif DATA in node.free or node.op in ("choice", "select") or any(v.op == "phi" for v in node.free):
+                todo += [arg for arg in node.args[node.op in ("choice", "select") :] if isinstance(arg, Node | Linear)]
+        return loads, accumulates
+
+    def flow(self, store: int) -> Inflow:
+        if store not in self._flows:
+            own = self.writers.stores[store]
+            loads, accumulates = self._loads([own.value])
+            distinct = {self._schedule.resolve.address(load.args[0]): self._source(load) for load in loads}
+            copies = loads == [self._plain(own.value)]
+            if not loads:  # the zero of a ReLU that is written as a branch
+                guards = self._schedule.data_guards(own.site.loop, own.guard)
+                loads = self._loads([test for guard in guards for test in _tests(guard)])[0]
+            self._flows[store] = Inflow([*map(self._source, loads)], [*distinct.values()], accumulates, copies)
+        return self._flows[store]
+
+    def varies(self, store: int) -> bool:
+        return self.level(store, set(), self._dependent) > 0
+
+    def level(self, store: int, cuts: set[int], known: dict[int, int]) -> int:
+        """0 for a constant; otherwise one more than the cuts between it and the input."""
+        if store not in known:
+            nest, level = self.nest(store), 0
+            seen, todo = {store}, [store]
+            while todo:  # the stores of one nest may feed each other in a cycle
+                for source in set(self.flow(todo.pop()).sources):
+                    level = max(level, source.varies)
+                    for other in source.stores - seen:
+                        seen.add(other)
+                        if nest and other not in known and self.nest(other) is nest:
+                            todo.append(other)
+                        else:
+                            level = max(level, self.level(other, cuts, known) + (not source.inside and other in cuts))
+            known[store] = int(level)
+        return known[store]

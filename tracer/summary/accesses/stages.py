@@ -1,0 +1,166 @@
+"""Finds the tensors between the layers of a network that was inlined into one function.
+
+Only what a reduction or a copy reads is taken for a tensor. Compilers keep such a buffer whole, whereas they
+forward, fuse or drop the stores between element-wise layers, which therefore stay inside the formulas.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from btdsec.tracer.summary.accesses.sources import Dataflow
+from btdsec.tracer.symbolic.loops import Loop
+
+MAX_PADDING = 1 << 14  # constants between two rows or channels of a tensor
+MANY = 3  # loads in one value that make it a reduction; one more outside loops, where tails are forwarded
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    addresses: np.ndarray  # of its elements, ascending; constant padding between them is left out
+    time: int  # by which it is complete
+    stores: np.ndarray  # the positions of those that wrote it last
+    address: int  # of the code that finishes it
+
+
+class _Span(NamedTuple):
+    start: int
+    stop: int
+    store: int
+
+
+class Stages:
+    def __init__(self, dataflow: Dataflow) -> None:
+        self._data, self._writers = dataflow, dataflow.writers
+        self._marked: dict[int, bool] = {}  # the stores of tensors, to whether something reads them as an array
+        self._readers: defaultdict[int, set[Loop | None]] = defaultdict(set)  # of each marked store
+        self._copiers: set[Loop | None] = set()
+
+    def find(self, outputs: list[range]) -> list[Stage]:
+        """In the order in which they are finished; the outputs come last."""
+        last = [self._stage(span) for span in outputs]
+        seen: set[tuple[int, bool]] = set()
+        for store in [store for stage in last for store in stage.stores.tolist()]:
+            self._visit(store, False, seen)
+        self._mark_siblings()
+        cuts = {store for store, as_array in self._marked.items() if as_array}
+        stages = self._cluster(cuts)
+        # A stage holds stores that nothing was seen to read, and what follows it is a level further for them too.
+        while more := {store for stage in stages for store in stage.stores.tolist()} - cuts:
+            cuts |= more
+            stages = self._cluster(cuts)
+        return stages + last
+
+    def _copies(self, store: int) -> bool:
+        """As a tensor of its own, one branch of a concatenation stays apart from the next."""
+        flow = self._data.flow(store)
+        return (
+            flow.copies and store in self._marked and self._data.family(store).base != 0 and not flow.sources[0].inside
+        )
+
+    def _reduces(self, store: int) -> bool:
+        data, flow = self._data, self._data.flow(store)
+        count = sum(source.varies or any(map(data.varies, source.stores)) for source in flow.distinct)
+        adds_to_itself = any(source.inside and max(source.stores) >= store for source in flow.sources)
+        revisits = adds_to_itself and bool(data.family(store).revisiting)
+        return flow.accumulates or revisits or count >= MANY + (data.nest(store) is None)
+
+    def _visit(self, store: int, whole: bool, seen: set[tuple[int, bool]]) -> None:
+        """Mark what the reductions and copies behind a store read."""
+        if self._copies(store):
+            whole = True
+            self._copiers.add(self._data.nest(store))
+        if (store, whole) in seen:
+            return
+        seen.add((store, whole))
+        whole = whole or self._reduces(store)
+        for source in dict.fromkeys(self._data.flow(store).sources):
+            for other in [other for other in source.stores if self._data.varies(other)]:
+                if whole and not source.inside:
+                    self._marked[other] = self._marked.get(other, False) or not source.fixed
+                    self._readers[other].add(self._data.nest(store))
+                self._visit(other, whole and (source.inside or source.fixed), seen)
+
+    def _mark_siblings(self) -> None:
+        """Lanes and unrolled copies, and what else the same nest writes: a pool may skip a tensor's last rows."""
+        arrays = {self._data.family(store) for store, as_array in self._marked.items() if as_array}
+        nests = {self._data.nest(store) for store in self._marked}
+        for family in self._writers.families:
+            if family.base != 0 and family.span[0] <= family.span[1] and self._data.nest(family.members[0]) in nests:
+                scratch = self._data.nest(family.members[0]) in family.revisiting
+                if family in arrays or not scratch:
+                    self._marked |= dict.fromkeys(family.members.tolist(), family in arrays)
+
+    def _cluster(self, cuts: set[int]) -> list[Stage]:
+        """Marked stores of one level that touch each other."""
+        levels: dict[int, int] = {}
+        by_level = defaultdict(list)
+        for store in sorted(filter(self._data.varies, self._marked)):
+            by_level[self._data.level(store, cuts, levels)].append(self._span(store))
+        runs = [run for spans in by_level.values() for run in self._touching(sorted(spans))]
+        joined: list[list[_Span]] = []
+        for run in sorted(run for run in runs if any(self._marked[span.store] for span in run)):
+            before = next((other for other in joined if self._continues(other, run)), None)
+            if before is None:
+                joined.append(run)
+            else:
+                before.extend(run)
+        stages = []
+        for run in joined:
+            starts, ends = zip(*[self._period(span.store) for span in run], strict=True)
+            extent = range(run[0].start, max(span.stop for span in run))
+            stages.append(self._stage(extent, range(min(starts), max(ends) + 1)))
+        return sorted([stage for stage in stages if len(stage.addresses)], key=lambda stage: stage.time)
+
+    def _period(self, store: int) -> tuple[int, int]:
+        return self._data.period(self._writers.stores[store].site)
+
+    def _span(self, store: int) -> _Span:
+        family = self._data.family(store)
+        offset, (low, high) = family.offsets[family.members == store][0], family.span
+        return _Span(int(low - family.offsets.min() + offset), int(high - family.offsets.max() + offset) + 4, store)
+
+    def _touching(self, spans: list[_Span]) -> list[list[_Span]]:
+        runs, reach = [[spans[0]]], spans[0].stop
+        for span in spans[1:]:
+            before = runs[-1][-1].store
+            apart = span.start >= reach and self._copied_apart(before, span.store)
+            if apart or (span.start > reach and not self._is_padding(range(reach, span.start, 4), before, span.store)):
+                runs.append([])
+            runs[-1].append(span)
+            reach = max(reach, span.stop)
+        return runs
+
+    def _copied_apart(self, first: int, second: int) -> bool:
+        """A copy takes a whole tensor, so a neighbour in memory that something else reads is another."""
+        a, b = self._readers[first], self._readers[second]
+        return bool(a and b and not a & b and (a | b) & self._copiers)
+
+    def _is_padding(self, gap: range, before: int, store: int) -> bool:
+        if len(gap) > MAX_PADDING or self._data.nest(before) is not self._data.nest(store):
+            return False
+        writers = np.unique(self._writers.find(np.array(gap), np.full(len(gap), self._period(store)[1]))[0]).tolist()
+        return all(writer >= 0 and not self._data.varies(writer) for writer in writers)
+
+    def _continues(self, first: list[_Span], second: list[_Span]) -> bool:
+        """The pieces of a concatenation may be of different levels. They adjoin, have one reader, and are unrelated."""
+        if max(span.stop for span in first) != second[0].start:
+            return False
+        a, b = ({span.store for span in run} for run in (first, second))
+        if not set().union(*[self._readers[s] for s in a]) & set().union(*[self._readers[s] for s in b]):
+            return False
+        return all(self._data.level(max(later), earlier, {}) == 1 for earlier, later in ((a, b), (b, a)))
+
+    def _stage(self, span: range, during: range | None = None) -> Stage:
+        """With no time given it is an output, which owns all of its span."""
+        addresses, time = np.arange(span.start, span.stop, 4), during.stop if during else self._writers.schedule.end
+        writers, times = self._writers.find(addresses, np.full(len(addresses), time))
+        stores = np.unique(writers[(writers >= 0) & (times >= (during.start if during else 0))])
+        if during:
+            stores = stores[[self._data.varies(store) for store in stores.tolist()]]
+            addresses = addresses[np.isin(writers, stores)]
+        return Stage(addresses, time, stores, next((nest.address for s in stores if (nest := self._data.nest(s))), 0))

@@ -1,0 +1,312 @@
+"""Sorts all elements of a tensor by the non-linear code that computes them, without computing them.
+
+A sample of elements cannot find `if (x[21] == 1)`. Here each comparison, select and function gets a *motif*: its
+operation and its constants, which lanes and unrolled copies share. An element's *variant* is the set of motifs behind
+it. Elements of one variant differ only in sums and products, which any ordinary input shows.
+
+Variants are arrays with one axis per depth of loop, and of length 1 where they do not change. Compiler output has
+nearly always one variant, so the cost is that of the code.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Iterable
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from btdsec.tracer.errors import LimitError
+from btdsec.tracer.summary.accesses.dependences import LINEAR, Access, Dependences, varies
+from btdsec.tracer.summary.accesses.schedule import holds, loops_of
+from btdsec.tracer.summary.audit.fixpoint import Fixpoint
+from btdsec.tracer.symbolic.loops import Loop
+from btdsec.tracer.symbolic.memory import Memory
+from btdsec.tracer.symbolic.numeric import evaluate
+from btdsec.tracer.symbolic.values import DATA, Node, Value, free
+
+MAX_EXECUTIONS = 1 << 25  # of one load, that are told apart
+MAX_KEPT = 1 << 17  # executions of one load whose writers are kept for the next round of a cycle
+WORD = 0xFFFF_FFFF
+TABLE = "table"  # in a motif, stands for an operand that is a different constant in each iteration
+Motif = tuple[Hashable, ...]
+_WITH_CONSTANTS = frozenset(["flt", "fle", "feq", "fmax", "fmin", "choice", "select", "bitwise", "pow", "lt", "ltu"])
+
+
+class Variants:
+    """The variants of what some addresses hold at one time. Stores among the `cuts` wrote tensors, and add nothing."""
+
+    def __init__(
+        self, graph: Dependences, constants: Memory, addresses: np.ndarray, until: int, cuts: np.ndarray | None
+    ) -> None:
+        self._graph, self._writers, self._schedule, self._constants = graph, graph.writers, graph.schedule, constants
+        self._cuts = np.zeros(len(graph.writers.stores), bool) if cuts is None else cuts
+        self.sets: list[frozenset[Motif]] = [frozenset()]
+        self._numbers = {self.sets[0]: 0}
+        self._rank = max((len(loop.nest) for loop in self._schedule.trips), default=0)
+        self._env: dict[Any, Any] = {loop.counter: self._along(loop) for loop in self._schedule.trips}
+        self._memo = Fixpoint(self._union)
+        self._sources: dict[tuple[Node, frozenset[Loop]], tuple[np.ndarray, np.ndarray]] = {}
+        self._carrying: dict[Hashable, set[Loop]] = {}
+
+        self.last, times = self._writers.find(addresses, np.full(len(addresses), until))
+        finals = np.flatnonzero(np.bincount(self.last + 1)[1:]).tolist()
+        self.reached = graph.reached(finals, self._cuts)
+        self.motifs = {node: self._motif(node) for node in graph.nonlinear if self.reached[graph.vertices[node]]}
+        self.patches = {store: motif for store in graph.live if self.reached[store] and (motif := self._patch(store))}
+        # What every element has tells none apart, and need not be followed.
+        local = [self._certain(store) for store in finals] or [frozenset()]
+        self.common = frozenset(motif for motif in frozenset.intersection(*local) if TABLE not in motif)
+        marked = [graph.vertices[node] for node, motif in self.motifs.items() if motif not in self.common]
+        self._marked = graph.reaching([*marked, *self.patches], self._cuts)
+        self.of_elements = np.broadcast_to(self._written(self.last, times, cut=False), addresses.shape)
+
+    def touched(self, motifs: Iterable[Motif]) -> np.ndarray:
+        """The elements that have one of these motifs."""
+        wanted = set(motifs)
+        has = [any(motif[: len(own)] == own for own in wanted for motif in found | self.common) for found in self.sets]
+        return np.flatnonzero(np.array(has)[self.of_elements])
+
+    def constant(self, value: Any) -> Any:
+        """The bits of a simple value in each iteration, if they do not depend on the data."""
+        if not varies(value):
+            return evaluate(value, self._env) & WORD
+        if type(value) is Node and value.op in ("choice", "select") and value not in self._graph.nonlinear:
+            condition, *arms = self._graph.operands(value)
+            if (first := self.constant(arms[0])) is not None and (second := self.constant(arms[1])) is not None:
+                return np.where(np.not_equal(evaluate(condition, self._env), 0), first, second)
+        access = self._graph.access_of.get(value)
+        if access is None or len(access.stores) or self._constants.segment(access.span[len(access.span) // 2]) is None:
+            return None
+        bits, known = self._constants.read(np.asarray(self._address(value, self._env)), value.args[2])
+        return bits if known.any() else None
+
+    def _motif(self, node: Node) -> Motif:
+        described: list[Hashable] = [node.args[0] if node.op == "bitwise" else node.op]
+        for operand in self._graph.operands(node):
+            bits = self.constant(operand) if node.op in _WITH_CONSTANTS else None
+            if bits is not None:
+                described.append(TABLE if np.ptp(bits) else int(np.ravel(bits)[0]))
+            else:
+                described.append(operand.op if operand in self._graph.nonlinear else None)
+        return tuple(described)
+
+    def _patch(self, position: int) -> Motif | None:
+        """A store outside all loops that changes an element of an array. Padding and copies change nothing."""
+        store = self._writers.stores[position]
+        if store.site.loop is not None:
+            return None
+        (value,) = self._graph.roots(position)
+        if not self._writers.in_array(self._address_of(store.address)):
+            return None
+        if (bits := self.constant(value)) is not None:
+            return ("patch", int(bits)) if bits not in (0, 0xFF80_0000, 0xFF7F_FFFF) else None
+        if type(value) is not Node or value.op not in LINEAR:
+            return None
+        operands = self._graph.operands(value)
+        return ("patch", value.op, *[type(operand) is Node and operand.op for operand in operands])
+
+    def _certain(self, position: int) -> frozenset[Motif]:
+        """The motifs in every execution of a store."""
+        found, seen, todo = set(), set(), self._graph.roots(position)
+        while todo:
+            value = todo.pop()
+            if value not in seen and varies(value):
+                seen.add(value)
+                if value in self.motifs:
+                    found.add(self.motifs[value])
+                if value in self.motifs or type(value) is not Node or value.op in LINEAR:
+                    todo += self._graph.operands(value)
+        return frozenset(found)
+
+    def _along(self, loop: Loop, counts: np.ndarray | None = None) -> np.ndarray:
+        counts = np.arange(self._schedule.trips[loop]) if counts is None else counts
+        return counts.reshape([-1 if depth == len(loop.nest) - 1 else 1 for depth in range(self._rank)])
+
+    def _address_of(self, address: Value) -> int:
+        return int(evaluate(self._schedule.resolve.address(address), self._env) & self._constants.mask)
+
+    def _address(self, load: Node, env: dict[Any, Any]) -> Any:
+        return evaluate(self._schedule.resolve.address(load.args[0]), env) & self._constants.mask
+
+    def _number(self, motifs: frozenset[Motif]) -> int:
+        if (motifs := motifs - self.common) not in self._numbers:
+            self._numbers[motifs] = len(self.sets)
+            self.sets.append(motifs)
+        return self._numbers[motifs]
+
+    def _union(self, a: Any, b: Any) -> Any:
+        if type(a) is int and type(b) is int:
+            return a or b if a == b or not (a and b) else self._number(self.sets[a] | self.sets[b])
+        count = len(self.sets)
+        pairs, inverse = np.unique(a * count + b, return_inverse=True)
+        joined = np.array([self._union(*divmod(pair, count)) for pair in pairs.tolist()])
+        return _squeezed(joined[inverse].reshape(np.broadcast_shapes(np.shape(a), np.shape(b))))
+
+    def _over(self, variants: Any, loop: Loop, combine: Callable[..., np.ndarray]) -> Any:
+        """The union along a loop's axis: of all iterations, or of those so far."""
+        axis = len(loop.nest) - 1
+        if type(variants) is int or variants.shape[axis] == 1:
+            return variants
+        parts = (combine(variants == number, axis) * number for number in np.unique(variants).tolist())
+        return reduce(self._union, parts, 0)
+
+    def _value(self, value: Any) -> Any:
+        if type(value) is int or not varies(value) or not self._marked[self._graph.vertices[value]]:
+            return 0
+        return self._memo.get(value, lambda: self._compute(value), head=type(value) is Node and value.op == "phi")
+
+    def _compute(self, value: Any) -> Any:
+        op = value.op if type(value) is Node else "add"
+        if value in self._graph.access_of:
+            return self._load(value)
+        operands = self._graph.operands(value)
+        if op == "phi":
+            return self._phi(value, *map(self._value, operands))
+        if op in ("exit", "iteration"):
+            return self._in_iteration(self._value(operands[0]), value)
+        if op in ("choice", "select") and value not in self.motifs:
+            first = np.not_equal(evaluate(operands[0], self._env), 0)
+            arms = [
+                self._value(arm) if taken.any() else 0 for arm, taken in zip(operands[1:], (first, ~first), strict=True)
+            ]
+            return _squeezed(np.where(first, *arms))
+        own = self._own(value, operands) if value in self.motifs else 0
+        return reduce(self._union, map(self._value, operands), own)
+
+    def _own(self, node: Node, operands: list[Any]) -> Any:
+        motif, own = self.motifs[node], self._number(frozenset([self.motifs[node]]))
+        for operand, described in zip(operands, motif[1:], strict=True):
+            if described == TABLE:
+                distinct, inverse = np.unique(bits := self.constant(operand), return_inverse=True)
+                numbers = np.array([self._number(frozenset([(*motif, number)])) for number in distinct.tolist()])
+                own = self._union(own, numbers[inverse].reshape(bits.shape))
+        return own
+
+    def _phi(self, phi: Node, first: Any, following: Any) -> Any:
+        loop = phi.args[0]
+        if phi in self._memo.guesses:  # it accumulates
+            following = self._union(first, self._over(following, loop, np.logical_or.accumulate))
+        if type(following) is not int:
+            following = np.roll(following, 1, len(loop.nest) - 1)
+        return _squeezed(np.where(self._env[loop.counter] == 0, first, following))
+
+    def _in_iteration(self, variants: Any, node: Node) -> Any:
+        loop, axis = node.args[0], len(node.args[0].nest) - 1
+        if type(variants) is int or variants.shape[axis] == 1:
+            return variants
+        last = node.args[1] if node.op == "iteration" else self._schedule.resolve(loop.last)
+        index = np.clip(0 if DATA in free(last) else evaluate(last, self._env), 0, variants.shape[axis] - 1)
+        return _squeezed(np.take_along_axis(variants, index * np.ones([1] * self._rank, int), axis))
+
+    def _store(self, position: int) -> Any:
+        def compute() -> Any:
+            own = self._number(frozenset([self.patches[position]])) if position in self.patches else 0
+            variants = reduce(self._union, map(self._value, self._graph.roots(position)), own)
+            for loop in self._carrying.pop(position, ()):
+                variants = self._over(variants, loop, lambda found, axis: found.any(axis, keepdims=True))
+            return variants
+
+        return self._memo.get(position, compute, head=True)
+
+    def _written(self, stores: np.ndarray, times: np.ndarray, *, cut: bool = True) -> Any:
+        """The variants of what these executions of stores wrote. A store of -1 stands for none."""
+        present = np.flatnonzero(np.bincount(stores.ravel() + 1)[1:])
+        present = present[self._marked[present] & ~(self._cuts[present] & cut)].tolist()
+        found = {position: self._store(position) for position in present}
+        table = np.zeros(len(self._cuts) + 1, int)
+        table[present] = [variants if type(variants) is int else 0 for variants in found.values()]
+        result = table[stores]
+        for position, variants in found.items():
+            if type(variants) is not int:
+                loop, own = self._writers.stores[position].site.loop, stores == position
+                env = self._schedule.counters(loop, times[own] - self._writers.times[position])
+                index = [
+                    env[outer.counter] % size
+                    for outer, size in zip(loop.nest if loop else (), variants.shape, strict=False)
+                ]
+                result[own] = variants[(*index, *[0] * (self._rank - len(index)))]
+        return _squeezed(result)
+
+    def _load(self, load: Node) -> Any:
+        access, site = self._graph.access_of[load], load.args[1]
+        stores = access.stores[self._marked[access.stores] & ~self._cuts[access.stores]]
+        if access.nest is None:
+            return self._memo.get(access, lambda: self._before_nest(access))
+        start = self._graph.period(access)[0]
+        inside = access.stores[self._writers.times[access.stores] > start]
+        if not np.isin(stores, inside).any():
+            held = self._memo.get(access, lambda: self._before_nest(access))
+            if type(held) is int and not (held and len(inside)):
+                return held
+            if not len(inside):
+                position = np.searchsorted(self._graph.words(access), self._address(load, self._env) & -4)
+                return _squeezed(np.asarray(held.take(position, mode="clip")))
+        # Which store it reads can change with the loops that move an address or decide a guard. Of the others, the
+        # first and the last iteration stand for all, unless what is stored changes along them.
+        families = [self._writers.families[index] for index in np.unique(self._writers.family_of[inside])]
+        moving = loops_of(
+            self._schedule.resolve.address(load.args[0]), *[v for f in families for v in (f.base, *f.conditions)]
+        )
+        whole = {loop for loop in moving if loop in site.nest}
+        while True:
+            variants, changing = self._executions(load, whole)
+            if changing <= whole:
+                return variants
+            whole |= changing
+
+    def _before_nest(self, access: Access) -> Any:
+        addresses = self._graph.words(access)
+        return self._written(*self._writers.find(addresses, np.full(len(addresses), self._graph.period(access)[0])))
+
+    def _executions(self, load: Node, whole: set[Loop]) -> tuple[Any, set[Loop]]:
+        """A load's variants, and the loops around it along which those of its writers change."""
+        site, schedule = load.args[1], self._schedule
+        ends = {loop: np.unique([0, schedule.trips[loop] - 1]) for loop in site.nest if loop not in whole}
+        env: dict[Any, Any] = {loop.counter: self._along(loop, ends.get(loop)) for loop in site.nest}
+        shape = np.broadcast_shapes(*[counter.shape for counter in env.values()])
+        if math.prod(shape) > MAX_EXECUTIONS:
+            raise LimitError(f"a special case in it would have to be followed through over {MAX_EXECUTIONS:,} loads")
+        key = load, frozenset(whole)
+        stores, times = self._sources.get(key) or self._find(load, env, shape)
+        if stores.size <= MAX_KEPT:
+            self._sources[key] = stores, times
+        variants, changing = self._written(stores, times), set[Loop]()
+        for position in np.unique(stores[stores >= 0]).tolist():
+            shared = [loop for loop in self._writers.stores[position].site.nest if loop in site.nest]
+            if position in self._memo.open:
+                own = stores == position
+                wrote = schedule.counters(
+                    self._writers.stores[position].site.loop, times[own] - self._writers.times[position]
+                )
+                moved = (
+                    loop
+                    for loop in shared
+                    if (wrote[loop.counter] != np.broadcast_to(env[loop.counter], shape)[own]).any()
+                )
+                self._carrying.setdefault(position, set()).update(moved)
+            if type(known := self._memo.known(position)) is not int:
+                changing.update(loop for loop in shared if known.shape[len(loop.nest) - 1] > 1)
+        for loop in ends:
+            variants = self._over(variants, loop, lambda found, axis: found.any(axis, keepdims=True))
+        return variants, changing
+
+    def _find(self, load: Node, env: dict[Any, Any], shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+        """For each execution of a load, the store that it reads and that store's time."""
+        site, schedule = load.args[1], self._schedule
+        clock = sum(env[loop.counter] * schedule.period[loop] for loop in site.nest)
+        addresses = np.broadcast_to(self._address(load, env), shape).ravel()
+        stores, times = self._writers.find(addresses, np.ravel(clock) + schedule.time(site.tick))
+        runs = holds(schedule.conditions(site.loop, True), env, shape)
+        return np.where(runs, stores.reshape(shape), -1), times.reshape(shape)
+
+
+def _squeezed(variants: np.ndarray) -> Any:
+    """With length 1 on each axis along which nothing changes, or a plain number."""
+    if not variants.size or variants.min() == variants.max():
+        return int(variants.flat[0]) if variants.size else 0
+    for axis in range(variants.ndim):
+        if variants.shape[axis] > 1 and (variants == (first := variants.take([0], axis))).all():
+            variants = first
+    return variants

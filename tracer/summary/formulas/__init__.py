@@ -1,0 +1,1 @@
+"""From a summary's loads and stores to the formula of one element."""

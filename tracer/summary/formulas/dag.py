@@ -1,0 +1,136 @@
+"""The computation of some elements, as columns: one row per scalar operation that was executed."""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy.sparse import csgraph, csr_array
+
+from btdsec.tracer.symbolic.arithmetic import COMPARISONS, OPERATIONS, compute
+from btdsec.tracer.symbolic.memory import Memory
+
+NAMES = ("constant", "read", "unknown", "link", "gather", *OPERATIONS)
+CODES = {name: code for code, name in enumerate(NAMES)}
+CONSTANT, READ, UNKNOWN, LINK, GATHER = range(5)
+_TESTS = [CODES[name] for name in (*COMPARISONS, "select", "and", "or", "xor", "zext", "sext")]
+MAX_FOLDING_DEPTH = 64
+ALIASES = 1 << 48  # reads from here on stand for tensors that have had the same addresses at different times
+ALL_ONES = 0xFFFF_FFFF
+
+
+def follow(parent: np.ndarray) -> np.ndarray:
+    """The end of each chain of links; an end links to itself."""
+    moving = np.flatnonzero(parent[parent] != parent)
+    while len(moving):
+        parent[moving] = parent[parent[moving]]
+        moving = moving[parent[parent[moving]] != parent[moving]]
+    return parent
+
+
+class Builder:
+    """Row 0 stands for a missing operand."""
+
+    def __init__(self) -> None:
+        self.size = 1
+        self._chunks: list[tuple[int, int, int, tuple[np.ndarray | int, ...]]] = []
+        self._links: list[tuple[np.ndarray, np.ndarray]] = []
+
+    def add(self, code: int, count: int, *columns: np.ndarray | int) -> np.ndarray:
+        """A constant's one column is its bits; a read's columns are its address and size."""
+        start, self.size = self.size, self.size + count
+        self._chunks.append((code, start, self.size, columns))
+        return np.arange(start, self.size)
+
+    def link(self, rows: np.ndarray, targets: np.ndarray) -> None:
+        self._links.append((rows, targets))
+
+    def finish(self, roots: np.ndarray, constants: Memory) -> Dag:
+        code, args = np.full(self.size, UNKNOWN, np.int8), np.zeros((3, self.size), np.int64)
+        for kind, start, stop, columns in self._chunks:
+            code[start:stop] = kind
+            for position, column in enumerate(columns):
+                args[position, start:stop] = column
+        for rows, targets in self._links:
+            code[rows], args[0, rows] = LINK, targets
+        return Dag(code, args, roots, constants)
+
+
+class Dag:
+    def __init__(self, code: np.ndarray, args: np.ndarray, roots: np.ndarray, constants: Memory) -> None:
+        self.code, self.args, self.roots, self._constants = code, args, roots, constants
+        leaf = code <= UNKNOWN
+        self.payload = np.where(leaf, args[0], 0)  # a constant's bits, or a read's address
+        self.origin = np.full(len(code), -1)  # where in memory a constant was read
+        reads = np.flatnonzero(code == READ)
+        sizes = args[1, reads]
+        for size in np.flatnonzero(np.bincount(sizes)):
+            self._read(reads[sizes == size], int(size))
+        args[:, leaf] = 0
+        self._skip_links()
+        # Sums of padding's zeros are long chains. They are left to be collapsed, unless an address needs them.
+        sums_until = MAX_FOLDING_DEPTH if (code == GATHER).any() else 1
+        for depth in range(MAX_FOLDING_DEPTH):
+            if not self._fold(with_sums=depth < sums_until):
+                break
+
+    def _read(self, rows: np.ndarray, size: int) -> None:
+        bits, known = self._constants.read(self.payload[rows], size)
+        known &= self.payload[rows] < ALIASES
+        rows = rows[known]
+        self.code[rows], self.origin[rows], self.payload[rows] = CONSTANT, self.payload[rows], bits[known]
+
+    def _skip_links(self) -> None:
+        links = self.code == LINK
+        target = follow(np.where(links, self.args[0], np.arange(len(links))))
+        self.code[links] = UNKNOWN
+        self.args[:, links] = 0
+        self.args, self.roots = target[self.args], target[self.roots]
+
+    def _fold(self, *, with_sums: bool) -> bool:
+        code, args = self.code, self.args
+        fixed = code == CONSTANT
+        fixed[0] = True
+        ready = (code >= GATHER) & fixed[args[0]] & fixed[args[1]] & fixed[args[2]]
+        rows = np.flatnonzero(ready if with_sums else ready & (code != CODES["fadd"]))
+        kinds = code[rows]
+        for kind in np.unique(kinds):
+            self._compute(int(kind), rows[kinds == kind])
+        return self._drop_masks(fixed) or len(rows) > 0
+
+    def _compute(self, kind: int, rows: np.ndarray) -> None:
+        operands = [self.payload[column] for column in self.args[:, rows] if column[0]]
+        self.origin[rows] = self.origin[self.args[:, rows]].max(0)
+        self.args[:, rows] = 0
+        if kind == GATHER:
+            self.code[rows], self.payload[rows] = READ, operands[0] & self._constants.mask
+            self._read(rows, 4)
+        else:
+            self.code[rows], self.payload[rows] = CONSTANT, compute(NAMES[kind], *operands)
+
+    def _drop_masks(self, fixed: np.ndarray) -> bool:
+        """A choice or a mask that turns out to be constant picks one operand."""
+        code, args = self.code, self.args
+        rows = np.flatnonzero((code == CODES["select"]) & fixed[args[0]])
+        picks = [(rows, np.where(self.payload[args[0, rows]] != 0, args[1, rows], args[2, rows]))]
+        for name, neutral, absorbing in (("and", ALL_ONES, 0), ("or", 0, ALL_ONES)):
+            rows = np.flatnonzero(code == CODES[name])
+            for mask, other in (args[:2, rows], args[1::-1, rows]):
+                bits = np.where(fixed[mask], self.payload[mask] & ALL_ONES, -1)
+                # A test that is masked away stays, for the formula to note that it was.
+                absorbed = (bits == absorbing) & ~np.isin(code[other], _TESTS)
+                picks += [(rows[bits == neutral], other[bits == neutral]), (rows[absorbed], mask[absorbed])]
+        if not any(len(rows) for rows, _ in picks):
+            return False
+        for rows, targets in picks:
+            code[rows], args[0, rows] = LINK, targets
+        self._skip_links()
+        return True
+
+    def live(self) -> np.ndarray:
+        """The rows that the roots need. Prefetching and both arms of each choice leave others behind."""
+        size = len(self.code)
+        targets = np.concatenate([self.args.T.ravel(), self.roots]).astype(np.int32)
+        starts = np.append(np.arange(0, 3 * size + 1, 3), len(targets)).astype(np.int32)
+        graph = csr_array((np.ones(len(targets)), targets, starts), shape=(size + 1, size + 1))
+        reached = np.zeros(size + 1, bool)
+        reached[csgraph.breadth_first_order(graph, size, return_predecessors=False)] = True
+        return np.flatnonzero(reached[:size])

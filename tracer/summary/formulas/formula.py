@@ -1,0 +1,187 @@
+"""The formula of one element: a weighted sum of reads and of non-linear terms, which hold further sums.
+
+Equal formulas are the same object. Formulas of the same `kind` differ only in addresses, constants and the
+number of terms, as the elements of one tensor do.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from btdsec.tracer.symbolic.arithmetic import to_bits, to_float
+
+NO_ADDRESSES, NO_WEIGHTS = np.zeros(0, np.int64), np.zeros(0)
+_UNIT, _NOWHERE = np.ones(1), np.full(1, -1)
+CONSTANT_KIND = 0
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Term:
+    op: str  # from `arithmetic`; or "shared" for a sum with other users, "gather" for a load, or "unknown"
+    args: tuple[Formula, ...]
+    kind: int
+    anchor: int
+    shares: bool
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Formula:
+    bias: float
+    addresses: np.ndarray  # ascending
+    weights: np.ndarray
+    origins: np.ndarray  # where each weight was read from, or -1
+    terms: tuple[tuple[Term, float], ...]
+    kind: int
+    anchor: int  # an address that it reads; this orders operands of the same kind
+    bits: int | None = None  # of a constant, which may be an integer
+    shares: bool = False  # a shared sum occurs in it
+
+    @property
+    def term(self) -> Term | None:
+        """The term that it consists of, if that is all it is."""
+        alone = len(self.terms) == 1 and self.terms[0][1] == 1 and not self.bias and not len(self.addresses)
+        return self.terms[0][0] if alone else None
+
+    def matches(self, *ops: str) -> Term | None:
+        term = self.term
+        return term if term is not None and term.op in ops else None
+
+    def __repr__(self) -> str:
+        reads = [
+            f"{weight:.3g}*[{address:#x}]" for address, weight in zip(self.addresses[:3], self.weights, strict=False)
+        ]
+        terms = [f"{weight:.3g}*{term.op}{term.args[:3]}" for term, weight in self.terms[:3]]
+        more = len(self.addresses) + len(self.terms) - len(reads) - len(terms)
+        return " + ".join([*reads, *terms, *[f"{more} more"] * (more > 0), f"{self.bias:.3g}"])
+
+
+def _is_linear(term: Term) -> bool:
+    return term.op == "shared" and all(_is_linear(inner) for inner, _ in term.args[0].terms)
+
+
+def _ascending(addresses: np.ndarray, weights: np.ndarray, origins: np.ndarray) -> tuple[np.ndarray, ...]:
+    """x + x becomes 2x. Terms whose weights come from memory stay apart, so that those can be located."""
+    order = np.argsort(addresses, kind="stable")
+    addresses, weights, origins = addresses[order], weights[order], origins[order]
+    repeats = addresses[1:] == addresses[:-1]
+    if not repeats.any():
+        return addresses, weights, origins
+    starts = np.flatnonzero(np.append(True, ~repeats | (origins[1:] != origins[:-1])))
+    weights = np.add.reduceat(weights, starts)
+    kept = (weights != 0) | (origins[starts] >= 0)
+    return addresses[starts[kept]], weights[kept], origins[starts[kept]]
+
+
+class Formulas:
+    """Makes formulas, each once. `bounds` are the addresses at which one tensor ends and another begins."""
+
+    def __init__(self, bounds: Iterable[int]) -> None:
+        self.bounds = np.array(sorted(bounds), np.int64)
+        self._bounds = self.bounds.tolist()
+        self.multiplied_out: dict[frozenset[Formula], dict[Formula, Formula]] = {}  # what `sharing` has rebuilt
+        # Tests and functions that were computed and then had no effect. In another element they may have one.
+        self.silenced: set[Term] = set()
+        self._reads: dict[int, Formula] = {}
+        self._known: dict[Hashable, Any] = {}
+        self._kinds: dict[Hashable, int] = {frozenset(): CONSTANT_KIND}
+
+    def _kind(self, description: Hashable) -> int:
+        return self._kinds.setdefault(description, len(self._kinds))
+
+    def constant(self, bits: int) -> Formula:
+        if bits not in self._known:
+            number = float(to_float(bits))
+            self._known[bits] = Formula(number, NO_ADDRESSES, NO_WEIGHTS, NO_ADDRESSES, (), CONSTANT_KIND, 0, bits)
+        return self._known[bits]
+
+    def number(self, value: float) -> Formula:
+        return self.constant(int(to_bits(value)))
+
+    def read(self, address: int) -> Formula:
+        if address not in self._reads:
+            self._reads[address] = self.sum(0.0, (), np.array([address]), _UNIT, _NOWHERE)
+        return self._reads[address]
+
+    def sum(
+        self,
+        bias: float,
+        terms: Iterable[tuple[Term, float]] = (),
+        addresses: np.ndarray = NO_ADDRESSES,
+        weights: np.ndarray = NO_WEIGHTS,
+        origins: np.ndarray = NO_ADDRESSES,
+    ) -> Formula:
+        merged: dict[Term, float] = {}
+        for term, weight in terms:
+            merged[term] = merged.get(term, 0) + weight
+        if not all(merged.values()):
+            self.silenced.update(term for term, weight in merged.items() if not weight and not _is_linear(term))
+            merged = {term: weight for term, weight in merged.items() if weight}
+        if len(addresses) > 1:
+            addresses, weights, origins = _ascending(addresses, weights, origins)
+        if centred := self._centred(addresses, weights):
+            total, weight, addresses, weights, origins = *centred, _NOWHERE
+            merged[total] = merged.get(total, 0) + weight
+        if not merged and not len(addresses):
+            return self.number(bias)
+        if (
+            not bias
+            and not len(addresses)
+            and [(term.op, weight) for term, weight in merged.items()] == [("shared", 1)]
+        ):
+            return next(iter(merged)).args[0]
+        ordered = tuple(sorted(merged.items(), key=lambda item: (item[0].kind, item[0].anchor)))
+        key = (bias, ordered, addresses.tobytes(), weights.tobytes())
+        if key not in self._known:
+            ends = addresses[:: max(len(addresses) - 1, 1)].tolist()
+            tensors = {-1 - bisect_right(self._bounds, address) for address in ends}
+            if len(tensors) > 1:
+                tensors = set((-1 - np.unique(np.searchsorted(self.bounds, addresses, "right"))).tolist())
+            kind = self._kind(frozenset(tensors.union([term.kind for term in merged])))
+            anchor = int(addresses[0]) if len(addresses) else ordered[0][0].anchor
+            self._known[key] = Formula(
+                bias, addresses, weights, origins, ordered, kind, anchor, None, any([term.shares for term in merged])
+            )
+        return self._known[key]
+
+    def _centred(self, addresses: np.ndarray, weights: np.ndarray) -> tuple[Term, float, np.ndarray, np.ndarray] | None:
+        """x - mean(x) keeps its mean apart: the plain sum, its weight, and the read that is left."""
+        if len(weights) < 4 or len(set(weights[:4].tolist())) > 2:
+            return None
+        common = sorted(weights[:3].tolist())[1]
+        odd = np.flatnonzero(weights != common)
+        if len(odd) != 1 or np.ptp(np.searchsorted(self.bounds, addresses[[0, -1]], "right")):
+            return None
+        distinct = np.unique(addresses)
+        total = self.sum(0.0, (), distinct, np.ones(len(distinct)), np.full(len(distinct), -1))
+        own = weights[odd] - common * (len(distinct) == len(addresses))
+        return self.term("shared", (total,)), common, addresses[odd], own
+
+    def term(self, op: str, args: tuple[Formula, ...]) -> Term:
+        if (op, args) not in self._known:
+            anchor = next((arg.anchor for arg in args if arg.anchor), 0)
+            operands: Hashable = tuple([arg.kind for arg in args])
+            if op in ("fmax", "fmin"):
+                operands = frozenset([arg.kind for arg in args]) - {CONSTANT_KIND}
+            elif op == "gather":  # an address is evaluated, so how it is spelt does not matter
+                operands = int(np.searchsorted(self.bounds, anchor, "right"))
+            kind = self._kind((op, operands))
+            self._known[op, args] = Term(op, args, kind, anchor, op == "shared" or any([arg.shares for arg in args]))
+        return self._known[op, args]
+
+    def of(self, op: str, *args: Formula) -> Formula:
+        return self.sum(0.0, [(self.term(op, args), 1.0)])
+
+    def scaled(self, formula: Formula, factor: float) -> Formula:
+        if formula.bits is not None:
+            return self.number(formula.bias * factor)
+        return self.sum(0.0, self.as_terms(formula, factor))
+
+    def as_terms(self, formula: Formula, factor: float) -> list[tuple[Term, float]]:
+        if len(formula.terms) == 1 and not formula.bias and not len(formula.addresses):
+            return [(formula.terms[0][0], factor * formula.terms[0][1])]
+        return [(self.term("shared", (formula,)), factor)]

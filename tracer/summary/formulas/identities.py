@@ -1,0 +1,165 @@
+"""Identities that undo how compilers spell an operation: with masks, with branches, with sign bits."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from btdsec.tracer.summary.formulas.exponentials import exponential
+from btdsec.tracer.summary.formulas.formula import Formula, Formulas
+from btdsec.tracer.symbolic.arithmetic import COMPARISONS, INTEGER, REAL, compute
+
+WORD, SIGN = 0xFFFF_FFFF, 0x8000_0000
+HUGE = 1e37  # a maximum starts from minus infinity, or from something like it
+_COMMUTATIVE = ("fmul", "feq", "and", "or", "xor", "add", "mul")
+
+
+def _order(formula: Formula) -> tuple[bool, int, int, float]:
+    return formula.bits is not None, formula.kind, formula.anchor, formula.bias
+
+
+def simplified(make: Formulas, op: str, *args: Formula) -> Formula:
+    if op == "select":
+        return _select(make, *args)
+    if op in ("fmax", "fmin"):
+        return _extreme(make, op, args)
+    if op in _COMMUTATIVE:
+        args = tuple(sorted(args, key=_order))
+    if all(arg.bits is not None for arg in args) and op != "gather":
+        return make.constant(int(compute(op, *[arg.bits for arg in args])))
+    if op in ("fmul", "fdiv"):
+        return _product(make, op, *args)
+    return (_on_bits(make, op, *args) if op in INTEGER or op == "itof" else None) or make.of(op, *args)
+
+
+def _factored(make: Formulas, formula: Formula) -> tuple[float, Formula]:
+    if len(formula.terms) != 1 or formula.bias or len(formula.addresses):
+        return 1.0, formula
+    return formula.terms[0][1], make.sum(0.0, [(formula.terms[0][0], 1.0)])
+
+
+def _product(make: Formulas, op: str, a: Formula, b: Formula) -> Formula:
+    """With these, the Newton steps after an exact reciprocal cancel."""
+    if b.bits is not None:
+        return make.scaled(a, b.bias if op == "fmul" else 1 / np.float64(b.bias))
+    (p, a), (q, b) = _factored(make, a), _factored(make, b)
+    if (p, q) != (1, 1):  # (p a)(q b) = pq (a b)
+        return make.scaled(simplified(make, op, a, b), p * q if op == "fmul" else p / q)
+    for x, y in ((a, b), (b, a)) if op == "fmul" else ():
+        if power := exponential(make, x, y):
+            return power
+        if (quotient := y.matches("fdiv")) and quotient.args[1] is x:  # x (n / x) = n
+            return quotient.args[0]
+        if quotient and quotient.args[0].bits is not None:  # x (c / d) = c (x / d)
+            return make.scaled(make.of("fdiv", x, quotient.args[1]), quotient.args[0].bias)
+    return make.of(op, a, b)
+
+
+def _operands(op: str, formula: Formula) -> tuple[Formula, ...]:
+    """Those of a maximum or minimum. Anything else is the maximum of itself."""
+    return term.args if (term := formula.matches(op)) else (formula,)
+
+
+def _extreme(make: Formulas, op: str, args: tuple[Formula, ...]) -> Formula:
+    # To order the two zeros, a maximum may first swap its operands under a test of one's sign.
+    if (
+        len(args) == 2
+        and (a := args[0].matches("select"))
+        and (b := args[1].matches("select"))
+        and a.args == (b.args[0], b.args[2], b.args[1])
+    ):
+        args = a.args[1:]
+    flat: dict[Formula, None] = {}
+    for arg in args:
+        flat |= dict.fromkeys(_operands(op, arg))
+    varying = sorted([arg for arg in flat if arg.bits is None], key=_order)
+    sign = 1 if op == "fmax" else -1
+    bound = max([arg for arg in flat if arg.bits is not None], key=lambda arg: sign * arg.bias, default=None)
+    if bound is not None and not varying:
+        return bound
+    return make.of(op, *varying, *([bound] if bound is not None and sign * bound.bias > -HUGE else []))
+
+
+def _cases(make: Formulas, formula: Formula) -> tuple[Formula, Formula, Formula] | None:
+    if formula.matches(*COMPARISONS):
+        return formula, make.constant(1), make.constant(0)
+    term = formula.matches("select")
+    return (term.args[0], term.args[1], term.args[2]) if term else None
+
+
+def _assuming(make: Formulas, formula: Formula, condition: Formula, arm: int, depth: int = 4) -> Formula:
+    """The formula where the condition is true (arm 1) or false (arm 2)."""
+    cases = _cases(make, formula)
+    if cases and cases[0] is condition:
+        return cases[arm]
+    if cases and depth and formula is not cases[0]:  # jump threading nests a branch in those of other elements
+        arms = [_assuming(make, case, condition, arm, depth - 1) for case in cases[1:]]
+        return formula if tuple(arms) == cases[1:] else _select(make, cases[0], *arms)
+    extreme, test = formula.matches("fmax", "fmin"), condition.matches("flt")
+    if extreme and test and set(extreme.args) == {x for arg in test.args for x in _operands(extreme.op, arg)}:
+        return test.args[(extreme.op == "fmax") == (arm == 1)]
+    return formula
+
+
+def _select(make: Formulas, condition: Formula, a: Formula, b: Formula) -> Formula:
+    if condition.bits is not None:
+        return a if condition.bits else b
+    if a is b:
+        make.silenced.update(term for term, _ in condition.terms)
+        return a
+    if term := condition.matches("select"):  # select(select(c, p, q), a, b) = select(c, select(p, a, b), ...)
+        test, p, q = term.args
+        return _select(make, test, _select(make, p, a, b), _select(make, q, a, b))
+    if term := condition.matches("fle"):  # p <= q = not q < p
+        return _select(make, make.of("flt", *term.args[::-1]), b, a)
+    a, b = _assuming(make, a, condition, 1), _assuming(make, b, condition, 2)
+    if a is b:
+        return a
+    if (term := condition.matches("flt")) and {a, b} == set(term.args):  # p < q ? p : q = min(p, q)
+        return _extreme(make, "fmin" if a is term.args[0] else "fmax", (a, b))
+    return make.of("select", condition, a, b)
+
+
+def _is_float(formula: Formula) -> bool:
+    term = formula.term
+    if term is not None and term.op == "select":
+        return any(arm.bits is None and _is_float(arm) for arm in term.args[1:])
+    return term is None or term.op in REAL or term.op in ("shared", "itof", "gather")
+
+
+def _on_bits(make: Formulas, op: str, *args: Formula) -> Formula | None:
+    x, mask = args[0], args[-1].bits
+    if mask is not None and (simpler := _masked(make, op, x, mask)):
+        return simpler
+    for signed, other in (args, args[::-1]) if op in ("and", "or") else ():  # (x | ~sign) & max(x, y) orders the zeros
+        extreme = other.matches("fmax" if op == "and" else "fmin")
+        if extreme and (term := signed.matches("or" if op == "and" else "and")) and term.args[0] in extreme.args:
+            return other
+    choices = [cases for arg in args if (cases := _cases(make, arg))]
+    for condition, a, b in choices:  # f(c ? a : b) = c ? f(a) : f(b), where that settles something
+        if a.bits is not None or b.bits is not None or (mask is not None and op in ("zext", "sext")):
+            arms = [simplified(make, op, *[_assuming(make, arg, condition, arm) for arg in args]) for arm in (1, 2)]
+            return _select(make, condition, *arms)
+    for signed, other in (args, args[::-1]) if op in ("or", "xor") else ():  # y | (x & sign) = copysign(y, x)
+        if (term := signed.matches("and")) and term.args[1].bits is not None and term.args[1].bits & WORD == SIGN:
+            return _select(make, make.of("flt", term.args[0], make.constant(0)), make.scaled(other, -1.0), other)
+    return None
+
+
+def _masked(make: Formulas, op: str, x: Formula, bits: int) -> Formula | None:
+    word = bits & WORD
+    if (op, word) in (("and", WORD), ("or", 0), ("xor", 0)) or (op, bits) == ("add", 0):
+        return x
+    if (op, word) in (("and", 0), ("or", WORD)):
+        make.silenced.update(term for term, _ in x.terms)
+        return make.constant(bits)
+    if (op, bits) == ("lt", 0) and (term := x.matches("sext")) and term.args[1].bits == 32 and _is_float(term.args[0]):
+        return make.of("flt", term.args[0], make.constant(0))
+    if not _is_float(x):
+        return None
+    if (op, bits) == ("zext", 32):
+        return x
+    if (op, word) == ("and", WORD ^ SIGN):
+        return make.of("fabs", x)
+    if (op, word) == ("or", SIGN):
+        return make.scaled(make.of("fabs", x), -1.0)
+    return make.scaled(x, -1.0) if (op, word) == ("xor", SIGN) else None

@@ -1,0 +1,1 @@
+"""Runs a function's code once, with symbolic loop counters."""

@@ -1,0 +1,212 @@
+"""Interprets a function with each loop body run once, its counter symbolic."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Set
+from typing import Any
+
+import numpy as np
+
+from btdsec.tracer.errors import BtdsecError, LimitError, UnsupportedError
+from btdsec.tracer.isa.base import Flow, Instruction, InstructionSet
+from btdsec.tracer.program import Frame, Image
+from btdsec.tracer.summary.interpreting import library
+from btdsec.tracer.summary.interpreting.flow import Block, Cycle, structure
+from btdsec.tracer.symbolic.guards import Guard, as_value
+from btdsec.tracer.symbolic.loops import Loop, State
+from btdsec.tracer.symbolic.machine import Machine
+from btdsec.tracer.symbolic.memory import ENTRY_STACK, STACK, Memory
+from btdsec.tracer.symbolic.values import Node, Value, integer
+from btdsec.tracer.symbolic.words import choice, is_wide
+
+MAX_INTERPRETED = 3_000_000  # instructions per kernel
+MAX_CALL_DEPTH = 64
+RETURNED = -1
+Path = tuple[State, Guard]
+Edges = defaultdict[int, list[Path]]  # the paths that wait at each address
+
+
+class Interpreter:
+    def __init__(
+        self, image: Image, isa: InstructionSet, memory: Memory, stale: Set[tuple[int, int]] = frozenset()
+    ) -> None:
+        self.image, self.isa = image, isa
+        self.machine = Machine(memory, self.call, stale)
+        self.guards = self.machine.guards
+        self._functions: dict[int, list[Block | Cycle]] = {}
+        self._varying: defaultdict[int, set[Any]] = defaultdict(set)
+        self._interpreted = self._depth = 0
+        self.stops: list[int] = []  # the instructions at which a path ended without returning
+
+    def call(self, target: Value) -> None:
+        """Run a function, whose return address is already in place, up to its return."""
+        machine, address = self.machine, integer(target)
+        if not isinstance(address, int):
+            raise UnsupportedError("it jumps to an address that is only known when it runs")
+        address &= machine.memory.mask
+        if address in self.image.imports:
+            library.call(self.image.imports[address], self)
+            return
+        if self._depth > MAX_CALL_DEPTH:
+            raise LimitError(f"its calls are nested deeper than the limit of {MAX_CALL_DEPTH}")
+        if address not in self._functions:
+            self._functions[address] = structure(self.isa, address, self.image.imports)
+        self._depth += 1
+        edges = self._run(self._functions[address], defaultdict(list, {address: [(machine.state, machine.guard)]}))
+        self._depth -= 1
+        machine.state, machine.guard = self._merge(edges[RETURNED]) if edges[RETURNED] else (machine.state, False)
+
+    def _run(self, body: list[Block | Cycle], edges: Edges) -> Edges:
+        for item in body:
+            if isinstance(item, Cycle):
+                self._cycle(item, edges)
+            elif item.start in edges:
+                self._block(item, self._merge(edges.pop(item.start)), edges)
+        return edges
+
+    def _merge(self, paths: list[Path]) -> Path:
+        state, guard = paths[-1]
+        for other, other_guard in reversed(paths[:-1]):
+            guard = self.guards.either(guard, other_guard)
+            condition = as_value(self.guards.given(other_guard, guard))
+            differing = [key for key in {**state, **other} if state.get(key) is not other.get(key)]
+            state.update({key: choice(condition, other[key], state[key]) for key in differing})
+        return state, guard
+
+    def _block(self, block: Block, path: Path, edges: Edges) -> None:
+        machine, outcome = self.machine, None
+        machine.state, machine.guard = path
+        self._interpreted += len(block.instructions)
+        if self._interpreted > MAX_INTERPRETED:
+            raise LimitError(f"it takes more than the limit of {MAX_INTERPRETED:,} instructions to summarise")
+        for instruction in block.instructions:
+            machine.at = instruction.address
+            outcome = instruction.execute(machine, instruction)
+            if machine.guard is False:  # an error path contributes nothing
+                self.stops.append(instruction.address)
+                return
+        self._leave(block.instructions[-1], outcome, edges)
+
+    def _leave(self, instruction: Instruction, outcome: Any, edges: Edges) -> None:
+        machine, flow = self.machine, instruction.flow
+        if flow is Flow.INDIRECT:
+            self.call(outcome)
+        if flow is Flow.BRANCH:
+            taken = self.guards.of(outcome)
+            ways = [(instruction.target, taken), (instruction.next, self.guards.negate(taken))]
+        else:
+            ways = [({Flow.NEXT: instruction.next, Flow.JUMP: instruction.target}.get(flow, RETURNED), True)]
+        for target, condition in ways:
+            guard = self.guards.both(machine.guard, condition)
+            if guard is not False:
+                edges[target].append((machine.state if condition is True else machine.state.fork(), guard))
+
+    def _cycle(self, cycle: Cycle, edges: Edges) -> None:
+        # Jump threading enters a loop in mid-body. That part of an iteration is peeled.
+        side = {start: edges.pop(start) for start in list(edges) if start in cycle.members and start != cycle.start}
+        if side:
+            for target, paths in self._run(cycle.body, defaultdict(list, side)).items():
+                edges[target].extend(paths)
+        if cycle.start in edges:
+            entry = self._merge(edges.pop(cycle.start))
+            while not self._loop(cycle, entry, edges):
+                pass
+
+    def _loop(self, cycle: Cycle, entry: Path, edges: Edges) -> bool:
+        """Calls and spills need concrete pointers, so those count as invariant until the body moves one."""
+        machine, varying = self.machine, self._varying[cycle.start]
+        records: list[list] = [machine.stores, machine.loads, machine.loops, machine.tracked]
+        counts = [len(record) for record in records]
+        loop = machine.open(*entry, cycle.start)
+        varying |= cycle.stepped
+        loop.is_pointer = lambda location, value: location not in varying and self._is_pointer(location, value)
+        exits = self._run(cycle.body, defaultdict(list, {cycle.start: [(machine.state, True)]}))
+        machine.close(loop)
+        if cycle.start in exits:
+            back, repeats = self._merge(exits.pop(cycle.start))
+            loop.back, loop.repeats = back, as_value(repeats)
+            moved, checked = set(), 0
+            while checked < len(loop.pinned):  # checking one pointer may pin another
+                pinned, checked = list(loop.pinned.items())[checked:], len(loop.pinned)
+                moved |= {location for location, value in pinned if integer(back[location]) != value}
+            if moved:
+                varying |= moved
+                for record, count in zip(records, counts, strict=True):
+                    del record[count:]
+                return False
+            if not exits and loop.parent is None and loop.guard is True:
+                machine.at = cycle.start
+                raise UnsupportedError("it has a loop that never terminates")
+        loop.is_pointer = lambda location, value: False
+        self._exit(loop, {target: self._merge(paths) for target, paths in exits.items()}, edges)
+        return True
+
+    def _is_pointer(self, location: Any, value: Value) -> bool:
+        if isinstance(location, str):
+            if not self.isa.holds_pointers(location):
+                return False
+        elif not (type(location) is int if self.isa.address_bits == 32 else is_wide(location)):
+            return False
+        # To read a variable as an integer is to assume its value, so a float in a scratch arena only gets a glance.
+        low: Any = value
+        while type(low) is Node and low.op in ("spill", "join"):
+            low = low.args[low.op == "spill"]
+        if type(low) is Node and low.op == "load" and type(low.args[0]) is int:
+            glance = self.machine.memory.stored(np.array([low.args[0]]), self.isa.address_bits // 8)[0]
+            if not self._is_address(int(glance[0])):
+                return False
+        address = integer(value)
+        return isinstance(address, int) and self._is_address(address)
+
+    def _is_address(self, address: int) -> bool:
+        address &= self.machine.memory.mask
+        mapped = address > 0xFFF and self.machine.memory.segment(address) is not None
+        return mapped or address in STACK or address in self.image.imports
+
+    def _exit(self, loop: Loop, exits: dict[int, Path], edges: Edges) -> None:
+        remaining = loop.guard
+        for count, (target, (state, guard)) in enumerate(exits.items(), 1):
+            taken = True if count == len(exits) else self.guards.of(loop.leaving(as_value(guard)))
+            outside = loop.entry.fork()
+            outside.update({key: loop.leaving(state[key]) for key in {**(loop.back or {}), **state}})
+            if (reached := self.guards.both(remaining, taken)) is not False:
+                edges[target].append((outside, reached))
+            remaining = self.guards.both(remaining, self.guards.negate(taken))
+
+    def start(self, frame: Frame) -> None:
+        self.isa.begin(self.machine, ENTRY_STACK, self._arguments(frame))
+        try:
+            self.call(frame.entry)
+        except BtdsecError as error:
+            raise type(error)(f"at {self.where(self.machine.at)}, {error}") from None
+        if self.machine.guard is False:
+            raise UnsupportedError(f"it stops at {self.where(self.machine.at)} and never returns")
+        if frame.result:
+            self.machine.store(frame.result, 4, self.isa.float_argument(self.machine, 0))
+
+    def _arguments(self, frame: Frame) -> list[Value]:
+        """The integer ones. This also fills the floating-point registers."""
+        if frame.unspecified is None:
+            return list(frame.arguments)
+        registers, state = self.isa.float_registers, self.machine.state
+        state.update(
+            {word: Node("argument", "floating-point", n + 1) for n, pair in enumerate(registers) for word in pair}
+        )
+        for value, pair in zip(frame.floats, registers, strict=False):
+            state.update(zip(pair, np.frombuffer(value.tobytes(), "<u4").tolist(), strict=False))
+        given = {n: value for n, value in enumerate(frame.arguments) if n not in frame.unspecified}
+        count = max(len(frame.arguments), len(self.isa.arguments))
+        return [given[n] if n in given else Node("argument", "integer or pointer", n + 1) for n in range(count)]
+
+    def instructions(self) -> Iterator[Instruction]:
+        """Those of every function that was entered."""
+        todo = [item for body in self._functions.values() for item in body]
+        while todo:
+            if isinstance(item := todo.pop(), Cycle):
+                todo += item.body
+            else:
+                yield from item.instructions
+
+    def where(self, address: int) -> str:
+        return f"{self.isa.shown(address) - self.image.base:#x}"

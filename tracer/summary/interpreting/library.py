@@ -1,0 +1,127 @@
+"""What the library functions that kernels call do."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from btdsec.tracer.errors import UnsupportedError
+from btdsec.tracer.runners.libc import HARMLESS, ONCE_DONE, plain_name
+from btdsec.tracer.symbolic.arithmetic import ONE, to_bits
+from btdsec.tracer.symbolic.memory import STACK
+from btdsec.tracer.symbolic.values import Node, Value, add, apply, integer, sext, zext
+
+if TYPE_CHECKING:
+    from btdsec.tracer.summary.interpreting.interpreter import Interpreter
+
+MATHS: dict[str, Callable[..., Value]] = {
+    **{
+        f"{op}f": (lambda x, y, op=op: Node(op, x))
+        for op in ["exp", "log", "tanh", "erf", "sqrt", "sin", "cos", "floor", "ceil", "trunc", "rint"]
+    },
+    "nearbyintf": lambda x, y: Node("rint", x),
+    "roundevenf": lambda x, y: Node("rint", x),
+    "fabsf": lambda x, y: Node("fabs", x),
+    "powf": lambda x, y: Node("pow", x, y),
+    "fmaxf": lambda x, y: Node("fmax", x, y),
+    "fminf": lambda x, y: Node("fmin", x, y),
+    "exp2f": lambda x, y: Node("exp", Node("fmul", x, int(to_bits(math.log(2))))),
+    "expm1f": lambda x, y: Node("fsub", Node("exp", x), ONE),
+    "log1pf": lambda x, y: Node("log", Node("fadd", x, ONE)),
+}
+# The position of the size among each allocator's arguments
+ALLOCATORS = {"malloc": 0, "aligned_alloc": 1, "memalign": 1, "TVMBackendAllocWorkspace": 2}
+IGNORED = {*HARMLESS, "free", "TVMBackendFreeWorkspace", "TVMBackendParallelBarrier", "TVMAPISetLastError"}
+FATAL = {"abort", "exit", "_exit", "__stack_chk_fail", "__assert_fail", "__assert_func"}
+
+
+def call(name: str, interpreter: Interpreter) -> None:
+    isa, machine = interpreter.isa, interpreter.machine
+    plain = plain_name(name)
+    if name in FATAL:
+        machine.guard = False
+    elif plain == "fmaf":
+        a, b, c = (isa.float_argument(machine, i) for i in range(3))
+        isa.give_float(machine, Node("fadd", Node("fmul", a, b), c))
+    elif plain in MATHS:
+        isa.give_float(machine, MATHS[plain](isa.float_argument(machine, 0), isa.float_argument(machine, 1)))
+    elif f"{plain}f" in MATHS:
+        isa.give_double(machine, MATHS[f"{plain}f"](isa.double_argument(machine, 0), isa.double_argument(machine, 1)))
+    elif plain in IGNORED:
+        isa.give(machine, 0)
+    elif plain in ALLOCATORS:
+        isa.give(machine, _allocate(interpreter, isa.argument(machine, ALLOCATORS[plain])))
+    elif plain in _PROCEDURES:
+        isa.give(machine, _PROCEDURES[plain](interpreter, *[isa.argument(machine, i) for i in range(3)]))
+    else:
+        raise UnsupportedError(f"it calls {name!r}, an imported function whose code is not in the file")
+    isa.leave(machine)
+
+
+def _allocate(interpreter: Interpreter, size: Value) -> int:
+    size = integer(size)
+    if not isinstance(size, int):
+        raise UnsupportedError("it allocates an amount of memory that is only known when it runs")
+    return interpreter.machine.allocate(size & interpreter.machine.memory.mask)
+
+
+def _memset(interpreter: Interpreter, target: Value, byte: Value, length: Value) -> Value:
+    interpreter.machine.fill(target, length, lambda offset: add(0, zext(byte, 8), 0x0101_0101))
+    return target
+
+
+def _memcpy(interpreter: Interpreter, target: Value, source: Value, length: Value) -> Value:
+    interpreter.machine.fill(target, length, lambda offset: interpreter.machine.load(add(source, offset), 4))
+    return target
+
+
+def _calloc(interpreter: Interpreter, count: Value, size: Value, _: Value) -> Value:
+    length = apply("mul", count, size)
+    return _memset(interpreter, _allocate(interpreter, length), 0, length)
+
+
+def _once(interpreter: Interpreter, control: Value, *_: Value) -> Value:
+    if integer(interpreter.machine.load(control, 4)) != ONCE_DONE:
+        raise UnsupportedError("it runs set-up code that its first call did not")
+    return 0
+
+
+def _memcmp(*_: object) -> Value:
+    raise UnsupportedError("it compares memory with memcmp, which is a special case and no layer of a network")
+
+
+def _launch(interpreter: Interpreter, task: Value, closure: Value, count: Value) -> Value:
+    """TVM's parallel launch, as one task: task(0, &{sync handle, number of tasks}, closure)."""
+    machine, isa = interpreter.machine, interpreter.isa
+    environment = STACK.stop - 0x100  # above the first frame
+    machine.store(environment + isa.address_bits // 8, 4, 1)
+    isa.invoke(machine, task, (0, environment, closure))
+    return 0
+
+
+def _divide(op: str, extend: Callable[[Value, int], Value]) -> Callable[[Interpreter, Value, Value, Value], Value]:
+    """The ARM run-time ABI's division, which leaves the remainder in r1."""
+
+    def divide(interpreter: Interpreter, a: Value, b: Value, _: Value) -> Value:
+        quotient = apply(op, extend(a, 32), extend(b, 32))
+        interpreter.machine.state["r1"] = add(a, apply("mul", quotient, b), -1)
+        return quotient
+
+    return divide
+
+
+_PROCEDURES: dict[str, Callable[[Interpreter, Value, Value, Value], Value]] = {
+    "memset": _memset,
+    "memcpy": _memcpy,
+    "memmove": _memcpy,
+    "TVMBackendParallelLaunch": _launch,
+    **dict.fromkeys(("aeabi_idiv", "aeabi_idivmod"), _divide("sdiv", sext)),
+    **dict.fromkeys(("aeabi_uidiv", "aeabi_uidivmod"), _divide("udiv", zext)),
+    **dict.fromkeys(("__aeabi_memcpy", "__aeabi_memmove"), _memcpy),
+    "__aeabi_memclr": lambda i, to, length, _: _memset(i, to, 0, length),
+    "__aeabi_memset": lambda i, to, length, byte: _memset(i, to, byte, length),
+    "calloc": _calloc,
+    "pthread_once": _once,
+    **dict.fromkeys(("memcmp", "bcmp"), _memcmp),
+}

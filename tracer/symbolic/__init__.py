@@ -1,0 +1,1 @@
+"""Symbolic machine values, path conditions, loops and memory: what an instruction acts on."""

@@ -1,0 +1,63 @@
+"""Drops the bits of an integer that nothing looks at.
+
+Vector code packs the comparisons of many lanes into one word, then tests one bit of it. Left whole, that
+word would make each element's formula depend on its neighbours'. Likewise, a write to the low byte of a
+register would seem to depend on whatever the rest of it held.
+"""
+
+from __future__ import annotations
+
+from btdsec.tracer.symbolic.values import Linear, Node, Value, add, apply, wrap
+
+ALL = (1 << 64) - 1
+
+
+def _compared(op: str, args: tuple[Value, ...]) -> int:
+    """The bits that decide a comparison: x < 2^k and 2^k - 1 < x ignore the low k, and x < 0 all but the sign."""
+    if op == "zero":
+        return ALL
+    bound = args[1] if isinstance(args[1], int) else args[0] + 1 if isinstance(args[0], int) else 1
+    return -(bound & -bound) if bound else 1 << 63 if op == "lt" else ALL
+
+
+class Demanded:
+    def __init__(self) -> None:
+        self._done: dict[tuple[Value, int], Value] = {}
+
+    def __call__(self, value: Value, bits: int = ALL) -> Value:
+        """Something that agrees with `value` on these bits."""
+        bits &= ALL
+        if isinstance(value, int) or not bits:
+            return wrap(value & bits) if isinstance(value, int) else 0
+        if (value, bits) not in self._done:
+            self._done[value, bits] = self._sum(value, bits) if isinstance(value, Linear) else self._node(value, bits)
+        return self._done[value, bits]
+
+    def _sum(self, value: Linear, bits: int) -> Value:
+        carries = bits if len(value.terms) == 1 and not value.const else (1 << bits.bit_length()) - 1
+        total: Value = value.const
+        for node, factor in value.terms:
+            lowest = (factor & -factor).bit_length() - 1
+            own = carries if factor == 1 << lowest else (1 << bits.bit_length()) - 1
+            total = add(total, self(node, own >> lowest), factor)
+        return total
+
+    def _node(self, node: Node, bits: int) -> Value:
+        op, args = node.op, node.args
+        if op in ("or", "xor"):
+            return apply(op, self(args[0], bits), self(args[1], bits))
+        if op == "select":
+            return apply(op, self(args[0]), self(args[1], bits), self(args[2], bits))
+        if op in ("zero", "lt", "ltu"):
+            return (
+                apply(op, *[self(arg, _compared(op, args)) if not isinstance(arg, int) else arg for arg in args])
+                if bits & 1
+                else 0
+            )
+        if op not in ("and", "zext", "sext", "shr") or not isinstance(args[1], int):
+            return node
+        x, number = args
+        if op in ("and", "shr"):
+            return apply(op, self(x, bits & number if op == "and" else bits << number), number)
+        sign = 1 << (number - 1) if op == "sext" and bits >> number else 0
+        return apply(op, self(x, bits & ((1 << number) - 1) | sign), number)

@@ -1,0 +1,248 @@
+"""A loop whose body was interpreted once, and the closed forms of the integers that it carries."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from btdsec.tracer.symbolic import carries, numeric
+from btdsec.tracer.symbolic.demanded import Demanded
+from btdsec.tracer.symbolic.guards import Guard
+from btdsec.tracer.symbolic.restored import restored
+from btdsec.tracer.symbolic.values import (
+    DATA,
+    Linear,
+    Node,
+    Value,
+    add,
+    apply,
+    free,
+    integer,
+    interned,
+    linear,
+    parts,
+    sext,
+    sub,
+    truncated,
+    variable,
+)
+from btdsec.tracer.symbolic.words import Projection, project
+
+
+class State(dict[Any, Value]):
+    """The registers and stack slots written since the current iteration began."""
+
+    def __init__(self, inherited: Callable[[Any], Value], changes: Any = ()) -> None:
+        super().__init__(changes)
+        self.inherited = inherited
+
+    def __missing__(self, location: Any) -> Value:
+        if isinstance(location, Projection):
+            return project(location.function, *[self[source] for source in location.sources])
+        return self.inherited(location)
+
+    def fork(self) -> State:
+        return State(self.inherited, self)
+
+
+class Loop:
+    def __init__(self, parent: Loop | None, entry: State, guard: Guard, address: int, start: int) -> None:
+        self.nest: tuple[Loop, ...] = (*parent.nest, self) if parent else (self,)
+        self.parent, self.entry, self.guard, self.address = parent, entry, guard, address
+        self.start = self.end = start  # ticks of the memory accesses inside it
+        self.counter = variable("counter", self)
+        self.repeats: Value = 0
+        self.back: State | None = None  # at the end of an iteration that is followed by another
+        self.is_pointer: Callable[[Any, Value], bool] = lambda location, value: False
+        self.pinned: dict[Any, Value] = {}  # pointers that the body was allowed to take for invariant
+        self._phis: dict[Any, Value] = {}
+        self._closed: dict[Any, Value] = {}
+        self._last: Value | None = None
+        self._tracing = False
+        self._demanded: Demanded = parent._demanded if parent else Demanded()
+
+    def carried(self, location: Any) -> Value:
+        """What a register or slot holds when an iteration begins."""
+        value = self._phis.get(location)
+        if value is None:
+            first = self.entry[location]
+            if self.is_pointer(location, first):
+                value = self.pinned[location] = integer(first)
+            else:
+                value = variable("phi", self, location, first)
+            self._phis[location] = value
+        return value
+
+    def following(self, phi: Node) -> Value:
+        return phi if self.back is None else self.back[phi.args[1]]
+
+    def leaving(self, value: Value) -> Value:
+        """A value of the last iteration, seen from outside."""
+        return value if isinstance(value, int) else Node("exit", self, value)
+
+    def _restored(self, value: Value) -> Value | None:
+        outermost = self.nest[0]
+        if outermost._tracing:  # a search evaluates other values, whose own searches would lead back here
+            return None
+        outermost._tracing = True
+        copied = restored(value, self.nest)
+        outermost._tracing = False
+        return copied
+
+    def at_exit(self, value: Value) -> Value | None:
+        if (copied := self._restored(value)) is not None:
+            return copied
+        value = self.closed(integer(value))
+        if DATA in free(value):
+            return None
+        return substitute(value, {self.counter: self.last}) if self.counter in free(value) else value
+
+    @property
+    def last(self) -> Value:
+        """The counter in the last iteration."""
+        if self._last is None:
+            self._last = _last_iteration(self.counter, self._demanded(self.closed(integer(self.repeats))))
+        return self._last
+
+    def closed(self, value: Value) -> Value:
+        """An integer in terms of this loop's counter, and of what outer loops carry."""
+        phis = self._own(value)
+        for phi in phis:
+            if phi not in self._closed:
+                self._solve(phi)
+        # A flag in a register's low byte would otherwise drag the history of its other bytes through every outer loop.
+        return self._demanded(substitute(value, self._closed, phis)) if phis else value
+
+    def _own(self, value: Value) -> frozenset[Node]:
+        return frozenset([v for v in free(value) if v is not DATA and v.op == "phi" and v.args[0] is self])
+
+    def _reach(self, phi: Node) -> set[Node]:
+        seen: set[Node] = set()
+        todo = [phi]
+        while todo:
+            new = self._own(integer(self.following(todo.pop()))) - seen
+            seen |= new
+            todo.extend(new)
+        return seen
+
+    def _solve(self, phi: Node) -> None:
+        if (copied := self._restored(phi)) is not None:
+            self._closed[phi] = copied
+            return
+        reach = self._reach(phi)
+        cycle = [phi, *[other for other in reach - {phi} if phi in self._reach(other)]]
+        earlier = frozenset(reach.difference(cycle))
+        forms = {other: self.closed(other) for other in earlier}
+        starts = [integer(member.args[2]) for member in cycle]
+        steps = [self._demanded(substitute(integer(self.following(member)), forms)) for member in cycle]
+        form = self._affine(phi, starts[0], steps[0]) if len(cycle) == 1 else None
+        if form is None and any(DATA in free(value) for value in (starts + steps if phi in reach else steps)):
+            form = Node("opaque", phi)
+        elif form is None:
+            form = self._tabulated(cycle, starts, steps) if phi in reach else self._delayed(starts[0], steps[0])
+        self._closed[phi] = form
+
+    def _affine(self, phi: Node, start: Value, following: Value) -> Value | None:
+        if isinstance(following, Node) and following.op in ("zext", "sext"):
+            inner, bits = following.args
+            form = self._affine(phi, start, inner)
+            return None if form is None else apply(following.op, form, bits)
+        step = sub(following, phi)
+        total = None if free(step) & {phi, DATA} else carries.summed(step, self.counter)
+        return None if total is None else add(start, total)
+
+    def _delayed(self, start: Value, following: Value) -> Value:
+        previous = substitute(following, {self.counter: sub(self.counter, 1)})
+        if substitute(previous, {self.counter: 0}) == start:
+            return previous
+        return apply("select", apply("zero", self.counter), start, previous)
+
+    def _tabulated(self, cycle: list[Node], starts: list[Value], steps: list[Value]) -> Value:
+        fresh = {old: variable("bound") for old in (self.counter, *cycle)}
+        rows = [
+            (fresh[phi], start, substitute(step, fresh)) for phi, start, step in zip(cycle, starts, steps, strict=True)
+        ]
+        system = _rebuild("system", [numeric.Steps(), fresh[self.counter], *[cell for row in rows for cell in row]])
+        return interned("recurrence", self.counter, system)
+
+
+def _last_iteration(counter: Node, repeats: Value) -> Value:
+    if DATA in free(repeats):
+        return Node("undefined")
+    if isinstance(repeats, Node) and repeats.op == "select" and repeats.args[1:] == (0, 1):
+        root = _root(counter, repeats.args[0])
+        if root is not None:
+            return root
+    fresh, allowed = variable("bound"), numeric.patience.get(None) or numeric.Patience(numeric.MAX_STEPS)
+    return _rebuild("last", [fresh, substitute(repeats, {counter: fresh}), allowed])
+
+
+def _root(counter: Node, stop: Value) -> Value | None:
+    """The counter at which `rest + step * counter == 0`, if that is the test."""
+    if not isinstance(stop, Node) or stop.op != "zero":
+        return None
+    difference, bits = stop.args[0], 64
+    if isinstance(difference, Node) and difference.op == "zext":
+        difference, bits = difference.args
+    terms, const = parts(difference)
+    step = terms.pop(counter, 0)
+    rest = sext(linear(terms, const), bits)
+    if not step or counter in free(rest):
+        return None
+    terms, const = parts(rest)
+    if all(number % step == 0 for number in (const, *terms.values())):
+        return linear({node: -factor // step for node, factor in terms.items()}, -const // step)
+    return apply("sdiv", rest, -step) if terms else numeric.NEVER
+
+
+def _rebuild(op: str, args: list[Any]) -> Value:
+    if op == "system":
+        return interned(op, numeric.Steps(), *args[1:], bound=(args[1], *args[2::3]))
+    if op == "fetch":
+        return args[1].memory.integer_at(*args)
+    if op not in ("last", "recurrence", "table"):
+        return apply(op, *args)
+    node = interned(op, *args, bound=(args[0],) if op == "last" else ())
+    return node if node.free else int(numeric.evaluate(node, {}))
+
+
+def substitute(value: Value, forms: dict[Any, Any], variables: frozenset[Node] | None = None) -> Value:
+    """Replace variables. `forms` also keeps each result, so a caller who passes it again saves the work."""
+    wanted = frozenset(forms) if variables is None else variables
+
+    def visit(item: Any) -> Any:
+        if isinstance(item, Linear):
+            total: Value = 0
+            for node, factor in item.terms:
+                total = add(total, visit(node), factor)
+            return add(total, item.const)
+        if not isinstance(item, Node) or wanted.isdisjoint(item.free):
+            return item
+        if item not in forms:
+            forms[item] = _rebuild(item.op, [visit(arg) for arg in item.args])
+        return forms[item]
+
+    return visit(value)
+
+
+class Resolver:
+    """Rewrites integers in terms of loop counters alone."""
+
+    def __init__(self, address_bits: int) -> None:
+        self._bits, self._demanded = address_bits, Demanded()
+        self._done: dict[Any, Value] = {}
+
+    def __call__(self, value: Value) -> Value:
+        value = integer(value)
+        if isinstance(value, Linear) and value.const:
+            return add(self(Linear(value.terms, 0)), value.const)
+        if value not in self._done:
+            phis = [v.args[0] for v in free(value) if v is not DATA and v.op == "phi"]
+            if phis:
+                self._done[value] = self(max(phis, key=lambda loop: len(loop.nest)).closed(value))
+            else:
+                self._done[value] = self._demanded(value) if DATA in free(value) else value
+        return self._done[value]
+
+    def address(self, value: Value) -> Value:
+        return self(value) if self._bits == 64 else truncated(self(value), self._bits)

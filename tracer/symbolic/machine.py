@@ -1,0 +1,167 @@
+"""What an instruction can do: use registers, flags and memory, and call a function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Set
+from dataclasses import dataclass
+from typing import Any
+
+from btdsec.tracer.errors import LimitError, UnsupportedError
+from btdsec.tracer.symbolic.demanded import Demanded
+from btdsec.tracer.symbolic.guards import Guard, Guards
+from btdsec.tracer.symbolic.loops import Loop, State
+from btdsec.tracer.symbolic.memory import HEAP, STACK, Memory, Site, Store, fetched
+from btdsec.tracer.symbolic.values import Linear, Node, Value, add, apply, integer, negation, sub, zext
+from btdsec.tracer.symbolic.words import choice, deposit, field, high, join, project
+
+NULL_PAGE = 0x1000
+Flags = Callable[[str], Value]  # from a condition's name to whether it holds
+
+
+@dataclass(frozen=True)
+class _Condition:
+    name: str
+
+    def __call__(self, flags: Any) -> Value:
+        return flags.args[0](self.name) if isinstance(flags, Node) and flags.op == "flags" else Node("undefined")
+
+
+class Machine:
+    """Stack words at known addresses are tracked like registers, under their addresses, since spills go there.
+
+    The same words may be an array at another time, so each access is also recorded for the table of writers.
+    """
+
+    def __init__(
+        self, memory: Memory, call: Callable[[Value], None], stale: Set[tuple[int, int]] = frozenset()
+    ) -> None:
+        """`stale` holds the instructions, each with a word, that must load it from memory after all."""
+        self.memory, self.call, self._stale = memory, call, stale
+        self.tracked: list[tuple[int, int, Site, Value]] = []  # each such load's instruction, word, site and value
+        self.state = State(self._initial)
+        self.guard: Guard = True
+        self.loop: Loop | None = None
+        self.guards = Guards()
+        self.at = 0  # the instruction being interpreted
+        self.tick = 1
+        self.loops: list[Loop] = []
+        self.stores: list[Store] = []
+        self.loads: list[tuple[Node, Guard]] = []
+        self._heap = HEAP.start
+        self._demanded = Demanded()
+
+    def _initial(self, location: Any) -> Value:
+        return Node("load", location, Site(None, 0, self.memory), 4) if type(location) is int else 0
+
+    def set_flags(self, flags: Flags) -> None:
+        self.state["flags"] = Node("flags", flags)
+
+    def flags(self) -> Flags:
+        current = self.state["flags"]
+        return lambda name: self._demanded(integer(project(_Condition(name), current)))
+
+    def allocate(self, size: int) -> int:
+        start, self._heap = self._heap, self._heap + (size + 0x1FFF & -0x1000)
+        if size < 0 or self._heap > HEAP.stop:
+            raise LimitError(f"it allocates {size:,} bytes of memory, and a kernel's limit is {len(HEAP):,} in all")
+        return start
+
+    def _slot(self, address: Value, size: int) -> int | None:
+        if not isinstance(address, int):
+            return None
+        address &= self.memory.mask
+        if address not in STACK:
+            segment = self.memory.segment(address)
+            if segment is None and address < NULL_PAGE:
+                raise UnsupportedError(f"it would crash: it uses address {address:#x}, where nothing is mapped")
+            if segment is None or not segment.writable:
+                return None
+        return address if address % min(size, 4) == 0 else None
+
+    def _site(self) -> Site:
+        self.tick += 1
+        return Site(self.loop, self.tick, self.memory)
+
+    def load(self, address: Value, size: int) -> Value:
+        """1, 2, 4 or 8 bytes, zero-extended."""
+        address = integer(address)
+        slot = self._slot(address, size)
+        parts = [self._fetch(address, min(size, 4)), *([self._fetch(add(address, 4), 4)] if size == 8 else [])]
+        loaded = parts[0] if size < 8 else Node("join", *parts)
+        if slot is None:
+            return loaded
+        if (self.at, slot) in self._stale:
+            for part in parts:
+                part.reading = fetched(*part.args)
+            return loaded
+        if size < 4:
+            value = field(self.state[slot & -4], 8 * (slot & 3), 8 * size)
+        else:
+            stored = self.state[slot] if size == 4 else join(self.state[slot], self.state[slot + 4])
+            value = stored if isinstance(stored, Linear) else Node("spill", loaded, stored)
+        self.tracked.append((self.at, slot, parts[0].args[1], value))
+        return value
+
+    def _fetch(self, address: Value, size: int) -> Node:
+        node = Node("load", address, self._site(), size)
+        self.loads.append((node, self.guard))
+        return node
+
+    def store(self, address: Value, size: int, value: Value) -> None:
+        address = integer(address)
+        if size == 8:
+            self.store(address, 4, value)
+            self.store(add(address, 4), 4, high(value))
+            return
+        slot = self._slot(address, size)
+        if slot is not None:
+            word = slot & -4
+            self.state[word] = value if size == 4 else deposit(self.state[word], value, 8 * (slot & 3), 8 * size)
+        self.stores.append(Store(self._site(), self.guard, address, size, value, self.at))
+
+    def load_words(self, address: Value, count: int) -> list[Value]:
+        return [self.load(add(address, 4 * i), 4) for i in range(count)]
+
+    def store_words(self, address: Value, words: list[Value]) -> None:
+        for i, word in enumerate(words):
+            self.store(add(address, 4 * i), 4, word)
+
+    def store_if(self, condition: Value, address: Value, word: Value) -> None:
+        outer, slot = self.guard, self._slot(address, 4)
+        kept = None if slot is None else choice(condition, word, self.state[slot])
+        self.guard = self.guards.both(outer, self.guards.of(condition))
+        if self.guard is not False:
+            self.store(address, 4, word)
+        if kept is not None:
+            self.state[slot] = kept
+        self.guard = outer
+
+    def fill(self, target: Value, length: Value, word_at: Callable[[Value], Value]) -> None:
+        """Store `length` bytes, a word at a time; `word_at` takes the offset of each."""
+        length = zext(length, self.memory.address_bits)
+        if isinstance(length, int) and length % 4:
+            for byte in range(length % 4):
+                self.store(add(target, (length & -4) + byte), 1, field(word_at(length & -4), 8 * byte, 8))
+            length &= -4
+        if isinstance(length, int) and length <= 64:
+            self.store_words(target, [word_at(offset) for offset in range(0, length - 3, 4)])
+            return
+        guard = self.guard
+        loop = self.open(self.state, self.guards.both(guard, self.guards.of(apply("lt", 3, length))), self.at)
+        offset = add(0, loop.counter, 4)
+        self.store(add(target, offset), 4, word_at(offset))
+        loop.repeats = negation(apply("zero", sub(add(loop.counter, 1), apply("shr", length, 2))))
+        self.close(loop)
+        self.guard = guard
+
+    def open(self, entry: State, guard: Guard, address: int) -> Loop:
+        self.tick += 1
+        loop = self.loop = Loop(self.loop, entry, guard, address, self.tick)
+        self.loops.append(loop)
+        self.state, self.guard = State(loop.carried), True
+        return loop
+
+    def close(self, loop: Loop) -> None:
+        self.tick += 1
+        loop.end, self.loop = self.tick, loop.parent
+        self.state, self.guard = loop.entry, loop.guard

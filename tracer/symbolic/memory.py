@@ -1,0 +1,102 @@
+"""Memory as it is when a call begins, and the records of what the call does to it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from btdsec.tracer.program import RESERVED, Segment
+from btdsec.tracer.symbolic.guards import Guard
+from btdsec.tracer.symbolic.loops import Loop
+from btdsec.tracer.symbolic.values import DATA, Node, Value, free, integer, interned, parts, wrap
+
+HEAP = range(RESERVED.start, 0xF000_0000)
+STACK = range(HEAP.stop, RESERVED.stop)
+ENTRY_STACK = STACK.stop - 0x1000  # above it lie the arguments that nobody gave
+
+
+class Memory:
+    def __init__(self, segments: Iterable[Segment], address_bits: int, tensors: Iterable[range] = ()) -> None:
+        self.segments = tuple(segments)
+        self.address_bits = address_bits
+        self.mask = wrap((1 << address_bits) - 1)
+        self.tensors = tuple(tensors)  # their contents vary, even where a segment holds them
+        self.assumed: set[int] = set()  # the writable words that were read as integers, and taken as they are here
+        # Once the call's stores are known: which of some writable words an earlier call may have changed.
+        self.changes: Callable[[np.ndarray], np.ndarray] | None = None
+
+    def segment(self, address: int) -> Segment | None:
+        return next((segment for segment in self.segments if segment.address <= address < segment.end), None)
+
+    def integer_at(self, address: Value, site: Site, size: int) -> Value:
+        """A load that no tracked store precedes, read as an integer."""
+        address = integer(address)
+        start = parts(address)[1] & self.mask
+        segment = self.segment(start)
+        if segment is not None and DATA not in free(address) and not any(start in span for span in self.tensors):
+            if isinstance(address, int) and not (segment.writable and self._varies(start, size)):
+                return int.from_bytes(segment.data[start - segment.address :][:size].tobytes(), "little")
+            if not segment.writable:
+                return interned("table", address, self, size)
+        return fetched(address, site, size)
+
+    def _varies(self, address: int, size: int) -> bool:
+        self.assumed.add(address & -4)
+        return self.changes is not None and bool(self.changes(np.array([address & -4]))[0])
+
+    def read(self, addresses: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+        """The unsigned numbers at these addresses, and which of them are the same in every call."""
+        addresses = addresses & self.mask
+        numbers, known = self.stored(addresses, size)
+        for span in self.tensors:
+            known &= (addresses < span.start) | (addresses >= span.stop)
+        for segment in self.segments:
+            if self.changes is not None and segment.writable:
+                inside = known & (addresses >= segment.address) & (addresses < segment.end)
+                if inside.any():
+                    known[inside] = ~self.changes(addresses[inside] & -4)
+        return numbers, known
+
+    def stored(self, addresses: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+        """The unsigned numbers at these addresses, and which of them a segment holds."""
+        addresses = addresses & self.mask
+        numbers, known = np.zeros(addresses.shape, np.int64), np.zeros(addresses.shape, bool)
+        for segment in self.segments:
+            inside = (addresses >= segment.address) & (addresses <= segment.end - size)
+            if inside.any():
+                unaligned = np.ndarray((len(segment.data) - size + 1,), f"<u{size}", segment.data.data, strides=(1,))
+                numbers[inside] = unaligned[addresses[inside] - segment.address]
+                known |= inside
+        return numbers, known
+
+
+def fetched(address: Value, site: Site, size: int) -> Node:
+    """A load, as an integer that depends on the data."""
+    node = interned("fetch", address, site, size)
+    node.free |= {DATA}
+    return node
+
+
+class Site(NamedTuple):
+    """Where an access stands in the program: its innermost loop, and its place among all accesses."""
+
+    loop: Loop | None
+    tick: int
+    memory: Memory
+
+    @property
+    def nest(self) -> tuple[Loop, ...]:
+        return self.loop.nest if self.loop else ()
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Store:
+    site: Site
+    guard: Guard  # within one iteration of the site's loop
+    address: Value
+    size: int
+    value: Value
+    at: int = 0  # the instruction

@@ -1,0 +1,233 @@
+"""Symbolic machine values.
+
+A register or a word of memory has no type until it is used, so moves build *raw* nodes that keep every
+reading open. `integer` gives the reading as an integer: a linear form over interned nodes, in which equal
+sums are equal objects and differences cancel. A value narrower than its container is its low bits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakValueDictionary
+
+from btdsec.tracer.symbolic.arithmetic import compute
+
+DATA = "data"  # among the free variables of whatever depends on floats or on the contents of a tensor
+_ONLY_DATA: frozenset[Any] = frozenset([DATA])
+
+
+class Node:
+    __slots__ = ("__weakref__", "args", "free", "op", "reading")
+
+    def __init__(self, op: str, *args: Any) -> None:
+        self.op = op
+        self.args = args
+        self.free = _ONLY_DATA
+        self.reading: Value | None = None
+
+    def __repr__(self) -> str:
+        return f"<{self.op}>"
+
+
+class Linear(NamedTuple):
+    terms: frozenset[tuple[Node, int]]
+    const: int
+
+
+Value: TypeAlias = int | Node | Linear
+_interned: WeakValueDictionary[tuple[Any, ...], Node] = WeakValueDictionary()
+
+
+def wrap(number: int) -> int:
+    return ((number + (1 << 63)) & 0xFFFF_FFFF_FFFF_FFFF) - (1 << 63)
+
+
+def variable(op: str, *args: Any) -> Node:
+    node = Node(op, *args)
+    node.free, node.reading = frozenset([node]), node
+    return node
+
+
+def free(value: Any) -> frozenset[Any]:
+    if type(value) is Node:
+        return value.free
+    if type(value) is Linear:
+        return frozenset().union(*[node.free for node, _ in value.terms])
+    return frozenset()
+
+
+def interned(op: str, *args: Any, bound: tuple[Node, ...] = ()) -> Node:
+    node = _interned.get((op, *args))
+    if node is None:
+        node = _interned[op, *args] = Node(op, *args)
+        node.free = frozenset().union(*[free(arg) for arg in args]).difference(bound)
+        node.reading = node
+    return node
+
+
+def parts(value: Value) -> tuple[dict[Node, int], int]:
+    if isinstance(value, Linear):
+        return dict(value.terms), value.const
+    return ({}, value) if isinstance(value, int) else ({value: 1}, 0)
+
+
+def linear(terms: dict[Node, int], const: int) -> Value:
+    kept = [(node, wrapped) for node, factor in terms.items() if (wrapped := wrap(factor))]
+    const = wrap(const)
+    if not kept:
+        return const
+    return kept[0][0] if len(kept) == 1 and kept[0][1] == 1 and not const else Linear(frozenset(kept), const)
+
+
+def add(a: Value, b: Value, scale: int = 1) -> Value:
+    """a + scale * b"""
+    a, b = integer(a), integer(b)
+    if isinstance(b, int):
+        if isinstance(a, int):
+            return wrap(a + scale * b)
+        if isinstance(a, Linear) and (const := wrap(a.const + scale * b)):
+            return Linear(a.terms, const)
+    (terms, const), (others, other) = parts(a), parts(b)
+    for node, factor in others.items():
+        terms[node] = terms.get(node, 0) + scale * factor
+    return linear(terms, const + scale * other)
+
+
+def sub(a: Value, b: Value) -> Value:
+    return add(a, b, -1)
+
+
+def truncated(value: Value, bits: int) -> Value:
+    """Something simpler with the same low bits."""
+    value = integer(value)
+    terms, const = parts(value)
+    if all(node.op not in ("zext", "sext") and abs(factor) < 1 << (bits - 1) for node, factor in terms.items()):
+        return value if abs(const) < 1 << (bits - 1) else linear(terms, _low_signed(const, bits))
+    result: Value = _low_signed(const, bits)
+    for node, factor in terms.items():
+        widened = node.op in ("zext", "sext") and node.args[1] >= bits
+        result = add(result, node.args[0] if widened else node, _low_signed(factor, bits))
+    return result
+
+
+def _low_signed(number: int, bits: int) -> int:
+    half = 1 << (bits - 1)
+    return ((number + half) & (2 * half - 1)) - half
+
+
+def zext(value: Value, bits: int) -> Value:
+    if bits >= 64:
+        return integer(value)
+    value = truncated(value, bits)
+    if isinstance(value, int):
+        return value & ((1 << bits) - 1)
+    return value if _fits(value, bits) else interned("zext", value, bits)
+
+
+def sext(value: Value, bits: int) -> Value:
+    if bits >= 64:
+        return integer(value)
+    value = truncated(value, bits)
+    if isinstance(value, int):
+        return _low_signed(value, bits)
+    return value if _fits(value, bits - 1) else interned("sext", value, bits)
+
+
+def _fits(value: Value, bits: int) -> bool:
+    if not isinstance(value, Node):
+        return isinstance(value, int) and 0 <= value < 1 << bits
+    if value.op == "select":
+        return all(isinstance(arm, int) and _fits(arm, bits) for arm in value.args[1:])
+    return value.op in ("zero", "lt", "ltu", "flt", "fle", "feq") or (value.op == "zext" and value.args[1] <= bits)
+
+
+def negation(condition: Value) -> Value:
+    if isinstance(condition, Node) and condition.op == "select" and condition.args[1:] == (0, 1):
+        return condition.args[0]
+    return apply("select", condition, 0, 1)
+
+
+def apply(op: str, *operands: Value) -> Value:
+    """An integer operation from `arithmetic.INTEGER`."""
+    args = [integer(operand) for operand in operands]
+    if op in _SIMPLER and (simpler := _SIMPLER[op](*args)) is not None:
+        return simpler
+    if all(isinstance(arg, int) for arg in args):
+        return int(compute(op, *args))
+    return interned(op, *args)
+
+
+def _select(condition: Value, a: Value, b: Value) -> Value | None:
+    if isinstance(condition, int) or a == b:
+        return a if condition != 0 else b
+    if (a, b) == (1, 0) and _fits(condition, 1):
+        return condition
+    if isinstance(condition, Node) and condition.op == "select" and condition.args[1:] == (0, 1):
+        return apply("select", condition.args[0], b, a)
+    # An induction variable that both arms advance must stay outside the choice.
+    common = linear(dict(parts(a)[0].items() & parts(b)[0].items()), 0)
+    return None if common == 0 else add(common, apply("select", condition, sub(a, common), sub(b, common)))
+
+
+def _zero(a: Value) -> Value | None:
+    return negation(a) if isinstance(a, Node) and _fits(a, 1) else None
+
+
+def _and(a: Value, b: Value) -> Value | None:
+    if isinstance(a, int):
+        a, b = b, a
+    if a == b or b == -1 or (b == 1 and _fits(a, 1)):
+        return a
+    return 0 if b == 0 else None
+
+
+_SIMPLER: dict[str, Callable[..., Value | None]] = {
+    "add": add,
+    "zext": zext,
+    "sext": sext,
+    "select": _select,
+    "zero": _zero,
+    "and": _and,
+    "or": lambda a, b: a if b == 0 or a == b else b if a == 0 else None,
+    "xor": lambda a, b: a if b == 0 else 0 if a == b else sub(-1, a) if b == -1 else None,
+    "mul": lambda a, b: add(0, a, b) if isinstance(b, int) else add(0, b, a) if isinstance(a, int) else None,
+    "shl": lambda a, n: add(0, a, 1 << n) if isinstance(n, int) and 0 <= n < 64 else None,
+    "shr": lambda a, n: a if n == 0 else None,
+    "sar": lambda a, n: a if n == 0 else None,
+}
+
+
+def integer(value: Value) -> Value:
+    if type(value) is not Node:
+        return value
+    if value.reading is None:
+        read = _READINGS.get(value.op)
+        reading = read(*value.args) if read else None
+        value.reading = value if reading is None else reading
+    return value.reading
+
+
+def _high(pair: Value) -> Value:
+    while isinstance(pair, Node) and pair.op == "spill":
+        pair = pair.args[1]
+    # An upper word that is known stays known, whatever lay beside it.
+    return zext(pair.args[1], 32) if isinstance(pair, Node) and pair.op == "join" else apply("shr", pair, 32)
+
+
+def _deposit(word: Value, value: Value, shift: int, bits: int) -> Value:
+    return apply("or", apply("and", word, wrap(~(((1 << bits) - 1) << shift))), apply("shl", zext(value, bits), shift))
+
+
+# A raw node that is not listed, or whose entry gives None, is its own reading: an atom that depends on data.
+_READINGS: dict[str, Callable[..., Value | None]] = {
+    "spill": lambda loaded, stored: integer(stored),
+    "load": lambda address, site, size: site.memory.integer_at(address, site, size),
+    "exit": lambda loop, value: loop.at_exit(value),
+    "choice": lambda condition, a, b: apply("select", condition, a, b),
+    "bitwise": apply,
+    "join": lambda low, high: add(zext(low, 32), high, 1 << 32),
+    "high": _high,
+    "field": lambda value, shift, bits: zext(apply("shr", value, shift), bits),
+    "deposit": _deposit,
+}

@@ -1,0 +1,107 @@
+"""Moving bits between words and registers without deciding what type they have."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from btdsec.tracer.symbolic.values import Node, Value, apply, integer, wrap
+
+WORD = 0xFFFF_FFFF
+
+
+def _is(value: Value, op: str) -> bool:
+    return type(value) is Node and value.op == op
+
+
+def choice(condition: Value, a: Value, b: Value) -> Value:
+    """`a` where the condition is not zero, and `b` elsewhere."""
+    if isinstance(condition, int) or a == b:
+        return a if condition != 0 else b
+    return Node("choice", condition, a, b)
+
+
+def bitwise(op: str, a: Value, b: Value) -> Value:
+    """and, or or xor, on words that may hold floats."""
+    if isinstance(a, int) and isinstance(b, int):
+        return apply(op, a, b)
+    if a == b:
+        return 0 if op == "xor" else a
+    return Node("bitwise", op, a, b)
+
+
+def high(value: Value) -> Value:
+    """Bits 32 to 63."""
+    return value >> 32 & WORD if isinstance(value, int) else Node("high", value)
+
+
+def join(low: Value, upper: Value) -> Value:
+    """Two words as one 64-bit value."""
+    return project(_join, low, upper)
+
+
+def _join(low: Any, upper: Any) -> Value:
+    if isinstance(low, int) and isinstance(upper, int):
+        return wrap(low & WORD | upper << 32)
+    return low if _is(upper, "high") and upper.args[0] == low else Node("join", low, upper)
+
+
+@dataclass(frozen=True)
+class _Field:
+    shift: int
+    bits: int
+
+    def __call__(self, word: Any) -> Value:
+        if isinstance(word, int):
+            return word >> self.shift & ((1 << self.bits) - 1)
+        if _is(word, "deposit"):
+            rest, value, shift, bits = word.args
+            if shift <= self.shift and self.shift + self.bits <= shift + bits:
+                return field(value, self.shift - shift, self.bits)
+            if shift >= self.shift + self.bits or shift + bits <= self.shift:
+                return field(rest, self.shift, self.bits)
+        return Node("field", word, self.shift, self.bits)
+
+
+def field(word: Value, shift: int, bits: int) -> Value:
+    """`bits` bits from bit `shift` on, zero-extended."""
+    return project(_Field(shift, bits), word)
+
+
+def deposit(word: Value, value: Value, shift: int, bits: int) -> Value:
+    """`word` with one field replaced."""
+    node = Node("deposit", word, value, shift, bits)
+    return integer(node) if isinstance(word, int) and isinstance(value, int) else node
+
+
+class Projection(NamedTuple):
+    """A function of registers or stack slots that a loop carries as though it were a register itself."""
+
+    function: Callable[..., Value]
+    sources: tuple[Any, ...]
+
+
+def project(function: Callable[..., Value], *values: Any, seen: dict[Any, Value] | None = None) -> Value:
+    """`function(*values)`, applied on each path by which the values came.
+
+    A 64-bit counter that is spilled as two words is then still one induction variable.
+    """
+    first = values[0]
+    if type(first) is not Node or first.op not in ("phi", "exit", "choice"):
+        return function(*values)
+    if not all(_is(value, first.op) and value.args[0] is first.args[0] for value in values):
+        return function(*values)
+    seen = {} if seen is None else seen
+    if values not in seen:
+        owner = first.args[0]
+        if first.op == "phi":
+            seen[values] = owner.carried(Projection(function, tuple([value.args[1] for value in values])))
+        else:
+            arms = [project(function, *[v.args[i] for v in values], seen=seen) for i in range(1, len(first.args))]
+            seen[values] = choice(owner, *arms) if first.op == "choice" else owner.leaving(*arms)
+    return seen[values]
+
+
+def is_wide(location: Any) -> bool:
+    return isinstance(location, Projection) and location.function is _join
