@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from btdsec.binary import Binary, open_binary
+    from btdsec.explanation import explain
     from btdsec.inspection import inspect
     from btdsec.pipeline import decompile
     from btdsec.recompilation import recompile
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from btdsec.tracer.errors import BtdsecError
 
 __version__ = "0.1.0"
-__all__ = ["Binary", "BtdsecError", "Recovered", "decompile", "inspect", "load", "open_binary", "recompile"]
+__all__ = ["Binary", "BtdsecError", "Recovered", "decompile", "explain", "inspect", "load", "open_binary", "recompile"]
 
 # A client's model is confidential. These libraries read their switch when they are imported, and workers inherit it.
 os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1", RAY_USAGE_STATS_ENABLED="0")
@@ -30,6 +31,7 @@ _HOMES = {
     "BtdsecError": "tracer.errors",
     "Recovered": "recovered",
     "decompile": "pipeline",
+    "explain": "explanation",
     "inspect": "inspection",
     "load": "recovered",
     "open_binary": "binary",

@@ -43,10 +43,9 @@ def _port(view: View) -> str:
 
 def _contents(program: Program) -> dict[str, str]:
     start = program.calls[0].frame.entry - program.image.base
-    if program.launch:
-        return {"Kernels": f"in the code that runs from {start:#x} on"}
-    if program.inlined:
-        return {"Kernels": f"inlined into the function at {start:#x}"}
+    where = {"steps": f"in the code that runs from {start:#x} on", "stages": f"inlined into the function at {start:#x}"}
+    if program.partition in where:
+        return {"Kernels": where[program.partition]}
     constants = {view.buffer for call in program.calls for view in call.inputs if view.buffer.data is not None}
     return {
         "Kernels": f"{len({call.frame.entry for call in program.calls})}, in {len(program.calls)} calls",

@@ -9,12 +9,12 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from btdsec.binary import Binary, make_target
+from btdsec.graph import specification
 from btdsec.graph.ir import Graph, in_order
 from btdsec.graph.rewrites import simplify
 from btdsec.raising.result import Raised
 from btdsec.recovered import Recovered
-from btdsec.recovery.calls import raise_network
-from btdsec.recovery.inlined import raise_inlined
+from btdsec.recovery.driver import recover
 from btdsec.report import stamped, write_report
 from btdsec.report.record import describe_kernels, describe_model, describe_stored, describe_verification
 from btdsec.run_folder import Location, check_free, staged
@@ -91,14 +91,14 @@ def _recover(binary: Binary) -> tuple[Graph, Verification, dict[str, Any]]:
         with stage("raise", f"Recovering the operators of {len(program.calls)} kernel call(s)"):
             runner.constants()  # before the background runs, or raising would queue behind those
             observer.start()
-            raised = raise_network(program, runner)
+            raised = recover(program, runner)
         with stage("simplify", "Naming the layers"):
             network = _simplified(raised)
         with stage("verify", f"Verifying against the binary ({runner.name})"):
             verification = _verify(raised, network, observer, program, runner)
-        if program.inlined and not all(difference.passed for difference in verification.whole):
+        if not program.shows_tensors and not all(difference.passed for difference in verification.whole):
             with stage("search", "The two differ. Looking at every element for the cause"):
-                raised = raise_inlined(program, exhaustive=True)
+                raised = recover(program, runner, exhaustive=True)
                 network = _simplified(raised)
                 verification = _verify(raised, network, observer, program, runner)
     with stage("describe", "Describing the kernels"):
@@ -108,7 +108,7 @@ def _recover(binary: Binary) -> tuple[Graph, Verification, dict[str, Any]]:
     report = {
         "verdict": verified["summary"],
         **facts,
-        "model": describe_model(network) | {"stored": describe_stored(raised)},
+        "model": describe_model(network) | {"stored": describe_stored(raised.stored)},
         "verification": verified,
         "kernels": [row | verification.of_kernel(index) for index, row in enumerate(kernels)],
         "seconds": seconds,
@@ -119,7 +119,7 @@ def _recover(binary: Binary) -> tuple[Graph, Verification, dict[str, Any]]:
 def _verify(raised: Raised, network: Graph, observer: Observer, program: Program, runner: Runner) -> Verification:
     if any(kernel.failure for kernel in raised.kernels):
         checks = check_kernels(raised, _partial_results(observer, raised))
-        return Verification(raised.kernels, checks, (), runner.name, program.inlined)
+        return Verification(raised.kernels, checks, (), runner.name, not program.shows_tensors)
     observations = observer.results(raised.graph) + observer.on_constants(raised.compared)
     whole = without_overflows(check_network(network, observations), raised.graph, observations)
     return Verification(
@@ -127,7 +127,7 @@ def _verify(raised: Raised, network: Graph, observer: Observer, program: Program
         check_kernels(raised, observations),
         whole,
         runner.name,
-        program.inlined,
+        not program.shows_tensors,
         constant=answers_alike(observations),
         caveats=raised.caveats,
     )
@@ -139,7 +139,8 @@ def _simplified(raised: Raised) -> Graph:
         return graph
     if not any(tensor in graph.inputs for tensor in in_order(graph.outputs)):
         raise UnsupportedError("The output does not depend on the input, so this is no network. Check target.entry.")
-    return simplify(graph)
+    specification.check(graph := simplify(graph))
+    return graph
 
 
 def _partial_results(observer: Observer, raised: Raised) -> list[Observation]:

@@ -46,6 +46,10 @@ class Recovered:
         return self.graph.inputs[0].shape
 
     @property
+    def input_shapes(self) -> tuple[Shape, ...]:
+        return tuple(source.shape for source in self.graph.inputs)
+
+    @property
     def output_shapes(self) -> tuple[Shape, ...]:
         return tuple(output.shape for output in self.graph.outputs)
 

@@ -65,6 +65,10 @@ assess:
   seconds: 240
   budgets: null
 
+# For explain.
+kernel: null
+lines: 40
+
 recompile:
   cpu: x86-64
 

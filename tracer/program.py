@@ -136,7 +136,13 @@ class Program:
     calls: tuple[Call, ...]
     inputs: tuple[View, ...]
     outputs: tuple[View, ...]
-    inlined: bool = False  # one call holds many layers, so their borders must be found in its code
+    # What its kernels are: the calls; the stages of its one call; or the steps of the process that `launch` starts.
+    partition: Literal["calls", "stages", "steps"] = "calls"
     companions: dict[str, Path] = field(default_factory=dict)
     launch: Launch | None = None  # the call can only be made inside this running executable
     linkage: Linkage | None = None
+
+    @property
+    def shows_tensors(self) -> bool:
+        """Whether a run yields the tensors between its kernels, so that each kernel can be checked alone."""
+        return self.partition != "stages"

@@ -13,6 +13,10 @@ SAMPLE, SAMPLED_KERNELS = 32_000, 16  # instructions in all, and the most kernel
 TOOLS = re.compile(rb"(GCC: \([ -~]{1,80}\) [\d.]+|clang version [\d.]+|LLVM version [\d.]+)")
 VECTOR = re.compile(r"\w+ps |.* v\d+\.[24]s|.*\bq\d")
 # format: (compiler family, what shows it)
+UNSEEN_FUSION = {
+    "stages": ("one function", "every layer runs inside a single call"),
+    "steps": ("unknown", "its kernels are found only when it is decompiled"),
+}
 FAMILIES = {
     "TVM Relax library": ("TVM (Relax)", "a serialised Relax executable, and kernels with tvm-ffi's packed arguments"),
     "TVM Relax executable": ("TVM (Relax)", "it registers a Relax executable as TVM's system library"),
@@ -47,9 +51,8 @@ def _isa(program: Program, code: list[Disassembled]) -> Finding:
 
 def _compiler(program: Program) -> Finding:
     frame = program.calls[0].frame
-    three_areas = (
-        program.inlined and frame.memory and frame.arguments[1:] and frame.arguments[1] <= min(frame.addresses)
-    )
+    one_function = program.partition == "stages"
+    three_areas = one_function and frame.memory and frame.arguments[1:] and frame.arguments[1] <= min(frame.addresses)
     shared = three_areas and max(frame.addresses) < frame.arguments[2]
     generic = ("a C code generator", "one function holds every layer, with no runtime and no graph")
     verdict, evidence = FAMILIES.get(program.format, FAMILIES["Glow bundle"] if shared else generic)
@@ -60,10 +63,8 @@ def _compiler(program: Program) -> Finding:
 
 
 def _fusion(program: Program) -> Finding:
-    if program.inlined:
-        return Finding("Fusion", "one function", "every layer runs inside a single call")
-    if program.launch:
-        return Finding("Fusion", "unknown", "its kernels are found only when it is decompiled")
+    if program.partition in UNSEEN_FUSION:
+        return Finding("Fusion", *UNSEEN_FUSION[program.partition])
     varying = {view.buffer for view in program.inputs}
     weighted: list[Call] = []
     for call in program.calls:
@@ -86,7 +87,7 @@ def _schedule(program: Program, code: list[Disassembled]) -> Finding:
     vectors = sum(bool(VECTOR.match(text)) for text in products)
     parallel = "TVMBackendParallelLaunch" in program.image.imports.values()
     evidence = f"{vectors:,} of {len(products):,} sampled multiplications work on vectors"
-    if not program.launch:  # whose thread pool is its own
+    if program.partition != "steps":  # whose thread pool is its own
         evidence += "; loops are launched in parallel" if parallel else "; no loop is launched in parallel"
     # TVM's untuned kernels are plain loop nests, although LLVM unrolls and vectorises some of them.
     tiled = parallel if program.format.startswith("TVM") else 2 * vectors > len(products)

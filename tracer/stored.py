@@ -6,15 +6,15 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from btdsec.tracer.memory import merge
-from btdsec.tracer.program import Program
+from btdsec.tracer.program import Call, Program
 from btdsec.tracer.reader import origin_of
 
 Extent = tuple[Path, range]
 
 
-def of_tensors(program: Program) -> list[Extent]:
-    """The constants that the container passes to its kernels."""
-    arrays = (view.buffer.data for call in program.calls for view in call.inputs if view.buffer.data is not None)
+def of_calls(calls: Iterable[Call]) -> list[Extent]:
+    """The constants that the container passes to these calls."""
+    arrays = (view.buffer.data for call in calls for view in call.inputs if view.buffer.data is not None)
     return _merged(found for array in arrays if (found := origin_of(array)))
 
 

@@ -19,6 +19,7 @@ USAGE = """\
 btdsec assess    FILE data.path=IMAGES                  decompile, attack, and report findings
        btdsec inspect   FILE                                   what is this? Writes nothing
        btdsec decompile FILE output_dir=DIR                    recover the network, and verify it
+       btdsec explain   FILE kernel=3                          one kernel at every stage
        btdsec attack    FILE attack=pgd data.path=IMAGES       attack it, and measure on the binary
        btdsec replay    DIR FILE                               a run's examples, on another binary
        btdsec recompile FILE recompile.cpu=aarch64             the same network for another CPU

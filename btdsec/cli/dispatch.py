@@ -11,6 +11,7 @@ from btdsec.tasks.settings import Settings
 from btdsec.tasks.targets import recover, target_path, with_demo
 from btdsec.tracer.errors import InputError, UnsupportedError
 
+PRINTING = ("inspect", "explain")  # these write nothing
 FINDINGS = 3  # the exit status when a finding reaches fail_on
 
 
@@ -18,9 +19,13 @@ def run(settings: Settings, shared: Path | None = None) -> int:
     """Returns the exit status. `shared` is where the jobs of a sweep keep the targets that they have decompiled."""
     if settings.fail_on is not None and settings.task != "assess":
         raise InputError(f"{settings.task} rates no findings, so fail_on would never fail. Use btdsec assess.")
-    if settings.task == "inspect":
-        settings = with_demo(settings)
-        say(btdsec.inspect(target_path(settings), **settings.target.hints))
+    if settings.task in PRINTING:
+        path, hints, kernel = target_path(with_demo(settings)), settings.target.hints, settings.kernel
+        say(
+            btdsec.inspect(path, **hints)
+            if kernel is None
+            else btdsec.explain(path, kernel, lines=settings.lines, **hints)
+        )
         return 0
     folder = settings.folder()
     check_free(folder, settings.overwrite)

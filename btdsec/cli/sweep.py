@@ -85,8 +85,8 @@ def _expand(overrides: Sequence[str]) -> list[tuple[str, ...]]:
 def _check(jobs: list[Settings], folder: Path) -> None:
     """A mistake in the last job's settings should not wait until the others have run."""
     for job in jobs:
-        if job.task == "inspect":
-            raise InputError("inspect writes nothing that a sweep could sum up. Run it on each file.")
+        if job.task in dispatch.PRINTING:
+            raise InputError(f"{job.task} writes nothing that a sweep could sum up. Run it on each file.")
         if job.task == "attack":
             from btdsec.tasks.attack import planned
 

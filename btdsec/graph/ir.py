@@ -10,7 +10,7 @@ operator moves or mixes it. Constants broadcast against such tensors as in numpy
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -75,3 +75,11 @@ def in_order(outputs: Iterable[Tensor], known: Iterable[Tensor] = ()) -> list[Te
             stack.append((tensor, True))
             stack.extend((source, False) for source in reversed(tensor.inputs))
     return order
+
+
+def detached(graph: Graph) -> Graph:
+    """A copy of a part of a graph, whose inputs are plain inputs."""
+    copies = {tensor: Tensor("Input", (), tensor.shape, {}, tensor.dtype) for tensor in graph.inputs}
+    for tensor in in_order(graph.outputs, graph.inputs):
+        copies[tensor] = replace(tensor, inputs=tuple(copies[source] for source in tensor.inputs))
+    return Graph(*(tuple(copies[tensor] for tensor in side) for side in (graph.inputs, graph.outputs)))

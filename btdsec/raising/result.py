@@ -19,6 +19,8 @@ class Kernel:
     failure: str | None = None  # why it was not recovered; its outputs are then `Unknown` tensors
     refusal: SpecialCaseError | StateError | None = None  # the failure, where it has a type of its own
     special_cases: tuple[dict[str, str], ...] = ()  # those that its operators reproduce
+    attempts: tuple[str, ...] = ()  # why each recogniser, and each of its rules, failed
+    stored: tuple[tuple[Path, range], ...] = ()  # the bytes that hold its constants
 
 
 @dataclass(frozen=True)

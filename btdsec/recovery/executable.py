@@ -1,4 +1,4 @@
-"""Raises the network of a running executable, by probing its steps in order.
+"""Kernels that are the steps of a running executable. They offer no formulas, and are found by probing them.
 
 A call is first taken for one kernel. If it is none, it is opened, and the steps inside take its place.
 """
@@ -6,6 +6,8 @@ A call is first taken for one kernel. If it is none, it is opened, and the steps
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from btdsec.graph.ir import Graph, Tensor, in_order
 from btdsec.raising.layouts import candidates
@@ -14,20 +16,21 @@ from btdsec.raising.layouts.placed import Placed
 from btdsec.raising.probing import live_tensors, spans
 from btdsec.raising.probing.kernels import SPILL, Kernels, Results
 from btdsec.raising.probing.probe import Identity
-from btdsec.raising.result import Raised
+from btdsec.raising.result import Kernel, Raised
 from btdsec.raising.sampling.sampled_tensor import Mismatch
+from btdsec.recovery.sites import KernelSite
 from btdsec.tracer.noise import noise
 from btdsec.tracer.process.effects import Step
 from btdsec.tracer.process.inference import Inference
 from btdsec.tracer.process.survey import survey, walk
 from btdsec.tracer.process.tracee import StrayedError
 from btdsec.tracer.program import Program
+from btdsec.tracer.runners import Runner
 from btdsec.tracer.runners.replay import Replay
 
 log = logging.getLogger(__name__)
 MAX_DEPTH = 8  # calls and loops around a kernel
 MAX_OPENED = 4000  # steps in one call or loop; a loop over layers has fewer, and one over elements more
-MAX_RESTARTS = 3
 
 
 class _Pass:
@@ -116,20 +119,32 @@ class _Pass:
         return bool(inner)
 
 
-def raise_executable(program: Program, runner: Replay) -> Raised:
-    (view,) = program.inputs
-    result: tuple[Tensor, ...] | Layout = Layout.plain(candidates.without_batch(view.shape or (view.buffer.size,)))
-    restarts = 0 if view.shape is None else MAX_RESTARTS
-    with runner.running() as inference, inference.checkpoints.excursion():
-        inference.input.write(inference.tracee.memory, noise(view.buffer.size))
+class Steps:
+    """Where a kernel ends shows only in whether it can be identified, so these do their own identifying."""
+
+    def __init__(self, program: Program, runner: Replay, inference: Inference) -> None:
+        self._program, self._runner, self._inference = program, runner, inference
+        inference.input.write(inference.tracee.memory, noise(program.inputs[0].buffer.size))
         inference.checkpoints.mark()
         with inference.checkpoints.excursion():
-            steps = survey(inference, walk(inference, inference.route), [inference.input])
-        while isinstance(result, Layout):
-            attempt = _Pass(program, inference, steps, result)
-            with inference.checkpoints.excursion():
-                result, restarts = attempt.run(final=restarts == MAX_RESTARTS), restarts + 1
+            self._steps = survey(inference, walk(inference, inference.route), [inference.input])
+
+    def attempt(self, identify: Callable[[KernelSite], Kernel], layout: Layout, *, final: bool) -> Raised | Layout:
+        attempt = _Pass(self._program, self._inference, self._steps, layout)
+        with self._inference.checkpoints.excursion():
+            result = attempt.run(final=final)
+        if isinstance(result, Layout):
+            return result
         found = attempt.kernels.behind(result)
         held = [held for _, held in found if held is not None]
-        runner.watches = [(step.end, [(h.source.buffer, h.words) for h in held if h.step is step]) for step in steps]
-    return Raised(Graph((attempt.source,), result), tuple(kernel for kernel, _ in found))
+        self._runner.watches = [
+            (step.end, [(each.source.buffer, each.words) for each in held if each.step is step]) for step in self._steps
+        ]
+        return Raised(Graph((attempt.source,), result), tuple(kernel for kernel, _ in found))
+
+
+@contextmanager
+def steps_of(program: Program, runner: Runner) -> Iterator[Steps]:
+    assert isinstance(runner, Replay)
+    with runner.running() as inference, inference.checkpoints.excursion():
+        yield Steps(program, runner, inference)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from btdsec.graph.ir import Graph, Tensor, in_order
@@ -13,6 +14,7 @@ from btdsec.raising.result import Raised
 from btdsec.report.formula import KernelFormulas
 from btdsec.tracer.errors import SpecialCaseError
 from btdsec.tracer.runners.base import INDEPENDENT_RUNNERS
+from btdsec.tracer.stored import Extent
 from btdsec.verification import Verification, cut_kernels
 
 
@@ -35,8 +37,8 @@ def describe_model(graph: Graph) -> dict[str, Any]:
     }
 
 
-def describe_stored(raised: Raised) -> list[dict[str, Any]]:
-    return [{"file": str(path), "offset": span.start, "bytes": len(span)} for path, span in raised.stored]
+def describe_stored(extents: Sequence[Extent]) -> list[dict[str, Any]]:
+    return [{"file": str(path), "offset": span.start, "bytes": len(span)} for path, span in extents]
 
 
 def describe_kernels(raised: Raised) -> list[dict[str, Any]]:
@@ -51,6 +53,7 @@ def describe_kernels(raised: Raised) -> list[dict[str, Any]]:
                 "formula": formulas.of(cut.graph) if not kernel.failure and cut.outputs else None,
                 "shapes": [[int(length) for length in placed.tensor.shape] for placed in kernel.outputs],
                 "failure": kernel.failure,
+                "stored": describe_stored(kernel.stored),
             }
         )
     return rows

@@ -9,6 +9,7 @@ TASKS = {
     "assess": ("target.path",),
     "inspect": ("target.path",),
     "decompile": ("target.path",),
+    "explain": ("target.path",),
     "attack": ("target.path",),
     "replay": ("run", "target.path"),
     "recompile": ("target.path",),

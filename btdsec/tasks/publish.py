@@ -22,7 +22,7 @@ from btdsec.tracer.errors import InputError
 TONES = {"vulnerable": "bad", "resisted": "good"}
 # Only what is named here leaves, so a new kind of file cannot leak by default.
 SHAREABLE = (examples.FILE, files.TABLE, files.PLOT)
-PATH_KEYS = ("path", "graph", "weights", "labels", "class_names", "output_dir", "run")
+PATH_KEYS = ("path", "file", "graph", "weights", "labels", "class_names", "output_dir", "run")
 ABSOLUTE = re.compile(r"(?<![^\s'\"=])~?/(?:[^/\s]+/)+")  # the folders of a path inside a sentence
 
 

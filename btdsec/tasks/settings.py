@@ -81,12 +81,17 @@ class Settings:
     recover: bool = True
     fail_on: str | None = None
     assess: dict = field(default_factory=dict)
+    kernel: int | None = None
+    lines: int | None = None
     overrides: list = field(default_factory=list)  # what the settings were composed from, for the report
 
     def __post_init__(self) -> None:
         one_of(self.task, TASKS, "task")
         within(self.seed, "seed", 0, 2**32 - 1)
         one_of(self.device, ("auto", "cpu", "cuda"), "device")
+        within(self.lines, "lines", 1)
+        if (self.kernel is None) == (self.task == "explain"):
+            raise InputError("explain, and no other task, takes a kernel's number. Write: btdsec explain FILE kernel=3")
         self.network.stated_kind(self.goal)
         form = f"btdsec {self.task} " + " ".join("DIR" if key == "run" else "FILE" for key in TASKS[self.task])
         if "run" in TASKS[self.task] and self.run is None:

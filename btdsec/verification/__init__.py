@@ -50,7 +50,8 @@ class Verification:
         ]
         for name, kernel in zip(names, self.kernels, strict=True):
             if kernel.failure:
-                return f"{name} was not recovered: {kernel.failure.rstrip('.')}."
+                advice = f"btdsec explain FILE kernel={self.kernels.index(kernel) + 1} shows how far it got"
+                return f"{name} was not recovered: {kernel.failure.rstrip('.')}; {advice}."
         for name, differences in (*zip(names, self.by_kernel, strict=True), ("The whole network", self.whole)):
             for difference in differences:
                 if not difference.passed:

@@ -123,7 +123,7 @@ class Observer:
 
         So does an executable that runs whole, whose buffers are not known until it has been raised.
         """
-        if self._program.launch is None and all(view.buffer.dtype.kind == "f" for view in self._program.inputs):
+        if self._program.partition != "steps" and all(view.buffer.dtype.kind == "f" for view in self._program.inputs):
             self._launch()
 
     def results(self, graph: Graph, timeout: float | None = None) -> list[Observation]:
@@ -151,7 +151,7 @@ class Observer:
         started = time.perf_counter()
         yield self._observe("large", rng)
         seconds = time.perf_counter() - started
-        if self._program.inlined:  # an overflow may hide inside it, and rule the large input out
+        if not self._program.shows_tensors:  # an overflow may hide inside it, and rule the large input out
             yield self._observe("loud", rng)
         size = sum(value.nbytes for value in ordinary.written.values())
         if seconds < _QUICK_SECONDS and size < _SMALL_BYTES:
@@ -161,7 +161,7 @@ class Observer:
                 yield self._amplify(ordinary)
         for name, draw in _EDGES if seconds < _QUICK_SECONDS and size < _SMALL_BYTES // 8 else _EDGES[:2]:
             yield self._run(name, draw, rng)
-        for repeat in range(min(_REPEATS, int(_REPEAT_SECONDS / seconds)) if self._program.inlined else 0):
+        for repeat in range(0 if self._program.shows_tensors else min(_REPEATS, int(_REPEAT_SECONDS / seconds))):
             yield self._run(*(("levels", _levels(1)), ("loud", _signed(3)))[repeat % 2], rng)
 
     def on_constants(self, constants: Collection[float]) -> list[Observation]:

@@ -29,7 +29,7 @@ def edited(graph, op, change):
 
 
 def plant(monkeypatch, op, change):
-    honest = pipeline.raise_network
+    honest = pipeline.recover
 
     def mistaken(program, runner):
         raised = honest(program, runner)
@@ -41,7 +41,7 @@ def plant(monkeypatch, op, change):
         kernels = (dataclasses.replace(k, inputs=moved(k.inputs), outputs=moved(k.outputs)) for k in raised.kernels)
         return Raised(graph, tuple(kernels))
 
-    monkeypatch.setattr(pipeline, "raise_network", mistaken)
+    monkeypatch.setattr(pipeline, "recover", mistaken)
 
 
 def failure(path, folder, error=VerificationError):
@@ -85,14 +85,14 @@ def test_a_softmax_does_not_hide_an_error(build, tmp_path, monkeypatch):
 
 def test_an_unrecovered_kernel_leaves_the_others_reported(lenet, tmp_path, monkeypatch):
     plant(monkeypatch, "MaxPool", lambda pool: Tensor("Unknown", pool.inputs, pool.shape))
-    planted = pipeline.raise_network
+    planted = pipeline.recover
 
     def failing(program, runner):
         raised = planted(program, runner)
         first, second, *rest = raised.kernels
         return Raised(raised.graph, (first, dataclasses.replace(second, failure="<b>odd</b> code"), *rest))
 
-    monkeypatch.setattr(pipeline, "raise_network", failing)
+    monkeypatch.setattr(pipeline, "recover", failing)
     message, report = failure(lenet[1], tmp_path, UnsupportedError)
     statuses = [kernel["status"] for kernel in report["kernels"]]
     assert statuses.pop(1) == "not recovered"

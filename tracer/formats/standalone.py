@@ -84,7 +84,7 @@ def load(elf: Elf, target: Target) -> Program:
         certain = any(path.name == CONSTANTS for path in companions.values())
         message = "The function at %#x is taken for the network. What runs before or after it is left out."
         log.log(logging.INFO if certain else logging.WARNING, message, start)
-    return Program(elf.path, FORMAT, elf.image, (call,), inputs, outputs, companions=companions, launch=launch)
+    return Program(elf.path, FORMAT, elf.image, (call,), inputs, outputs, "steps", companions, launch)
 
 
 def _companions(opened: Iterable[Path]) -> dict[str, Path]:

@@ -31,6 +31,7 @@ from btdsec.tracer.summary.formulas.sums import collapse
 from btdsec.tracer.summary.formulas.unfolding import Unfolding
 from btdsec.tracer.summary.interpreting.interpreter import Interpreter
 from btdsec.tracer.symbolic import numeric
+from btdsec.tracer.symbolic.arithmetic import FLOAT_SIZE
 from btdsec.tracer.symbolic.loops import Resolver, substitute
 from btdsec.tracer.symbolic.memory import ENTRY_STACK, Memory
 from btdsec.tracer.symbolic.values import DATA, Node, free, integer, parts
@@ -55,10 +56,10 @@ def _limited() -> Iterator[None]:
 
 
 class Summary:
-    """`tensors` are the parts of the image that vary from run to run. The first is the network's input."""
+    """`tensors` are the parts of the image that vary from run to run. They are the network's inputs."""
 
     def __init__(self, image: Image, frame: Frame, tensors: tuple[range, ...] = ()) -> None:
-        self._image, self._frame, self._input = image, frame, tensors[0] if tensors else range(0)
+        self._image, self._frame, self._inputs = image, frame, tensors
         self._carried, self._state = Spans(image.carried), set[int]()  # integers that a call reads and then changes
         stale: set[tuple[int, int]] = set()
         with _limited():
@@ -100,27 +101,33 @@ class Summary:
     def _stateful(self) -> StateError | None:
         return state_between_calls(self._state, self._image.base) if self._state else None
 
+    def _input_name(self, address: int, index: str | None = None) -> str | None:
+        """The name of the input's element at an address, such as input[3] or input2[i]."""
+        for number, span in enumerate(self._inputs, 1):
+            if address in span:
+                return f"input{number if number > 1 else ''}[{index or (address - span.start) // FLOAT_SIZE}]"
+        return None
+
     def _input_read(self, load: Node) -> str | None:
         """The name of the input's element that a load reads directly."""
         address = integer(load.args[0])
         if isinstance(address, int):
-            inside = (address := address & self.memory.mask) in self._input
-            return f"input[{(address - self._input.start) // 4}]" if inside else None
+            return self._input_name(address & self.memory.mask)
         address = Resolver(self.memory.address_bits).address(address)
         first = parts(substitute(address, {v: 0 for v in free(address) if v is not DATA}))[1] & self.memory.mask
-        return "input[i]" if first in self._input else None
+        return self._input_name(first, "i")
 
     def _source(self, load: Node) -> str | None:
-        """The same, also through a copy that the call has made."""
+        """The name of the input's element that a load reads, also through a copy that the call has made."""
         address, site, _ = load.args
-        if isinstance(address, int) and (address & self.memory.mask) not in self._input:
+        if isinstance(address, int) and not self._input_name(address & self.memory.mask):
             addresses, until = np.array([address & self.memory.mask]), max(self.schedule.time(site.tick), 1)
             writer = self.writers.find(addresses, np.array([until]))[0][0]
             if writer >= 0:
                 copied = self.graph.roots(writer)[0] in self.graph.access_of
                 found = copied and self.formulas(addresses, self.memory, Formulas(()), until=until)[0]
-                is_input = found and not found.terms and len(found.addresses) == 1 and found.anchor in self._input
-                return f"input[{(found.anchor - self._input.start) // 4}]" if found and is_input else "a computed value"
+                is_read = found and not found.terms and len(found.addresses) == 1
+                return (found and is_read and self._input_name(found.anchor)) or "a computed value"
         return self._input_read(load)
 
     @cached_property
@@ -147,7 +154,7 @@ class Summary:
             )
         spans = Spans(span for each in unknown for span in each.spans)
         read = origins.read_from_outside(self.graph, reached, spans)
-        if refusal := origins.first_unknown(unknown, read[~Spans([self._input]).holds(read)]):
+        if refusal := origins.first_unknown(unknown, read[~Spans(self._inputs).holds(read)]):
             raise refusal
         state = Spans(range(at, at + 4) for at in self._state)
         if len(read := origins.read_from_outside(self.graph, reached, state, before_loop=True)):
@@ -157,7 +164,7 @@ class Summary:
             accounting.check_strays(self._interpreter, self.graph, outputs, self.wording)
 
     def _reached(self, outputs: Sequence[range]) -> np.ndarray:
-        addresses = np.concatenate([np.arange(span.start, span.stop, 4) for span in outputs])
+        addresses = np.concatenate([np.arange(span.start, span.stop, FLOAT_SIZE) for span in outputs])
         finals = np.unique(self.writers.find(addresses, np.full(len(addresses), self.schedule.end))[0])
         return self.graph.reached(finals[finals >= 0].tolist())
 
@@ -169,6 +176,10 @@ class Summary:
         """The refusal for a formula that reads these addresses, which hold neither a tensor nor a constant."""
         varying = [at for at in addresses.tolist() if (own := self.memory.segment(at)) and own.writable]
         return state_between_calls(varying, self._image.base) if varying else None
+
+    def instructions(self) -> list[int]:
+        """The ascending addresses of the instructions of every function that was entered."""
+        return sorted({row.address for row in self._interpreter.instructions() if row.next != row.address})
 
     def nan_tests(self) -> list[str]:
         return accounting.nan_tests(self._interpreter)
@@ -204,7 +215,7 @@ class Summary:
             reader = FormulaReader(dag, collapse(dag, expand=expand), make)
             return [unshared(reader.formula(root), make) for root in dag.roots.tolist()]
 
-    def stages(self, inputs: range, outputs: list[range]) -> list[Stage]:
+    def stages(self, inputs: Sequence[range], outputs: list[range]) -> list[Stage]:
         with _limited():
             stages = Stages(Dataflow(self.writers, self._propagation, self._machine.loads, inputs)).find(outputs)
         self.writers.add_arrays([range(stage.addresses[0], stage.addresses[-1] + 4) for stage in stages])

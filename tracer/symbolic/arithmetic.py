@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 Operation = Callable[..., Any]
+FLOAT_SIZE = 4  # bytes. A lane of a register, and an element of a tensor that formulas are asked for
 LOW_WORD = np.uint64(0xFFFF_FFFF)
 
 

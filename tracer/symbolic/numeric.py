@@ -54,7 +54,7 @@ def evaluate(value: Value, env: Environment) -> Any:
         return total + value.const if value.const else total
     result = env.get(value)
     if result is None:
-        special = _SPECIAL.get(value.op)
+        special = TABULATED.get(value.op)
         result = special(value, env) if special else INTEGER[value.op](*[evaluate(arg, env) for arg in value.args])
         env[value] = result
     return result
@@ -147,7 +147,7 @@ def _table(node: Node, env: Environment) -> np.ndarray:
     return np.asarray(memory.read(np.asarray(evaluate(address, env)), size)[0])
 
 
-_SPECIAL: dict[str, Callable[[Node, Environment], np.ndarray]] = {
+TABULATED: dict[str, Callable[[Node, Environment], np.ndarray]] = {
     "last": lambda node, env: _once(node, env, node.args[2].known, _last),
     "recurrence": lambda node, env: _once(node, env, node.args[1].args[0].known, _recurrence),
     "table": _table,

@@ -27,7 +27,9 @@ class Node:
         self.reading: Value | None = None
 
     def __repr__(self) -> str:
-        return f"<{self.op}>"
+        """One level of it. `specification` names the operands, and `summary.printing` shows whole values."""
+        shown = (f"{arg.op}(…)" if type(arg) is Node else arg if type(arg) in (int, str) else "…" for arg in self.args)
+        return f"{self.op}({', '.join(map(str, shown))})"
 
 
 class Linear(NamedTuple):

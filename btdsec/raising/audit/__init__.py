@@ -25,7 +25,7 @@ from btdsec.tracer.errors import BtdsecError, LimitError, UnsupportedError
 from btdsec.tracer.summary.audit.accounting import gates
 from btdsec.tracer.summary.audit.special_cases import SIGNS, Case, argument_in, listing, nodes_behind, special_case
 from btdsec.tracer.summary.audit.variants import Motif, Variants
-from btdsec.tracer.summary.formulas.formula import NO_ADDRESSES
+from btdsec.tracer.summary.formulas.formula import NO_ADDRESSES, Formula
 from btdsec.tracer.summary.summary import Summary
 from btdsec.tracer.symbolic.memory import Memory
 from btdsec.tracer.symbolic.values import Node
@@ -106,6 +106,23 @@ class Audit:
         """The constants that the code compares its data against."""
         tests = {motif: node for node, motif in self._variants.motifs.items() if node.op in SIGNS}
         return {number for node in tests.values() for number in self._summary.wording.constants(node)}
+
+    @property
+    def constants_read(self) -> list[range]:
+        """Bounds on the addresses that the tensor depends on directly, and that the call never writes."""
+        return [
+            access.span for access in self._summary.graph.accesses(self._variants.reached) if not len(access.stores)
+        ]
+
+    @property
+    def stores(self) -> list[int]:
+        """The positions of the stores that the tensor depends on, back to the tensors before it."""
+        return [position for position in self._summary.graph.live if self._variants.reached[position]]
+
+    def middle(self) -> tuple[int, Formula]:
+        """The offset of an element near the middle, and its formula."""
+        offset = len(self._addresses) * 9 // 16
+        return offset, self._output.readings[0].at([offset], True)[0]
 
     @property
     def has_silent_tests(self) -> bool:

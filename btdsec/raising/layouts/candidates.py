@@ -5,6 +5,7 @@ from __future__ import annotations
 from btdsec.graph.ir import Shape, reshape
 from btdsec.raising.layouts.layout import Layout
 from btdsec.raising.layouts.placed import Placed
+from btdsec.tracer.program import View
 
 
 def without_batch(shape: Shape) -> Shape:
@@ -36,6 +37,11 @@ def reread(placed: Placed, layout: Layout) -> Placed:
     )
 
 
+def shape_of(view: View) -> Shape:
+    """A buffer's physical shape without the batch axis. It is flat if the container gives none."""
+    return (view.buffer.size,) if view.shape is None else without_batch(view.shape)
+
+
 def for_input(placed: Placed, shape: Shape | None) -> list[Placed]:
     """The producer's reading of a buffer, and those that the shape under which a kernel takes it suggests."""
     if shape is None:
@@ -47,7 +53,7 @@ def for_input(placed: Placed, shape: Shape | None) -> list[Placed]:
 
 
 def for_network_input(current: Placed, reread: list[tuple[Placed, Layout]]) -> Layout | None:
-    """A better layout for the input, if a layer has had to read it, or a map of its size, under another."""
+    """The layout under which a layer has had to read the input, or a map of its size. None if there is none."""
     for placed, layout in reread:
         if placed is current:
             return layout

@@ -10,6 +10,7 @@ from btdsec.raising.operators.views import INDEX, arranged, view_of
 from btdsec.raising.sampling.sampled_tensor import Mismatch, Sampled, require
 from btdsec.raising.sampling.scope import Scope
 from btdsec.tracer.summary.formulas.formula import Term
+from btdsec.tracer.symbolic.arithmetic import FLOAT_SIZE
 
 TOKENS = np.arange(3)
 
@@ -31,10 +32,10 @@ def embedding(sampled: Sampled[Term], scope: Scope) -> Tensor:
     segment = scope.constants.segment(int(columns.min()))
     if segment is None:
         raise Mismatch("it looks values up in a tensor that is not constant")
-    rows = (segment.end - 4 - int(columns.max())) // stride + 1
+    rows = (segment.end - FLOAT_SIZE - int(columns.max())) // stride + 1
     table = segment.data[int(columns.min()) - segment.address :]
-    floats = table[: len(table) // 4 * 4].view(np.float32)
-    matrix = floats[np.arange(rows)[:, None] * (stride // 4) + (columns - columns.min()) // 4]
+    floats = table[: len(table) // FLOAT_SIZE * FLOAT_SIZE].view(np.float32)
+    matrix = floats[np.arange(rows)[:, None] * (stride // FLOAT_SIZE) + (columns - columns.min()) // FLOAT_SIZE]
     indices = arranged(tokens, range(len(token_axes)), tuple(sampled.shape[axis] for axis in token_axes))
     if indices.dtype != INDEX:
         indices = Tensor("Cast", (indices,), indices.shape, {}, INDEX)

@@ -115,8 +115,8 @@ class Lifter:
             try:
                 return rule()
             except Mismatch as mismatch:
-                reasons[str(mismatch)] = None
-        raise Mismatch(f"a sum or maximum in it matches no operator ({'; '.join(reasons)})")
+                reasons |= dict.fromkeys(mismatch.details or [str(mismatch)])
+        raise Mismatch("a sum or maximum in it matches no operator", list(reasons))
 
     def _term(self, sampled: Sampled[Term]) -> Tensor:
         first = sampled.values[0]

@@ -10,7 +10,7 @@ import numpy as np
 
 from btdsec.raising.sampling.sampled_tensor import Mismatch, close, require
 from btdsec.raising.sampling.taps import Reduction, Taps
-from btdsec.tracer.symbolic.arithmetic import to_float
+from btdsec.tracer.symbolic.arithmetic import FLOAT_SIZE, to_float
 from btdsec.tracer.symbolic.memory import Memory
 
 BY_VALUE_BELOW = 8192  # weights; a larger layer's are located and then read in one piece
@@ -92,13 +92,18 @@ def _by_address(
 def _read(constants: Memory, first: np.ndarray, relative: np.ndarray) -> np.ndarray:
     lowest, highest = int(first.min() + relative.min()), int(first.max() + relative.max())
     segment = constants.segment(lowest)
-    if segment is None or highest + 4 > segment.end or ((first - lowest) % 4).any() or (relative % 4).any():
+    if (
+        segment is None
+        or highest + FLOAT_SIZE > segment.end
+        or ((first - lowest) % FLOAT_SIZE).any()
+        or (relative % FLOAT_SIZE).any()
+    ):
         raise Mismatch("its weights are scattered")
-    floats = segment.data[lowest - segment.address : highest + 4 - segment.address].view(np.float32)
-    first, relative = (first - lowest) // 4, relative // 4
+    floats = segment.data[lowest - segment.address : highest + FLOAT_SIZE - segment.address].view(np.float32)
+    first, relative = (first - lowest) // FLOAT_SIZE, relative // FLOAT_SIZE
     steps = [np.unique(np.diff(offsets)) if len(offsets) > 1 else np.ones(1, int) for offsets in (first, relative)]
     if all(len(step) == 1 and step[0] > 0 for step in steps):
-        strides = [4 * int(step[0]) for step in steps]
+        strides = [FLOAT_SIZE * int(step[0]) for step in steps]
         return np.lib.stride_tricks.as_strided(floats, (len(first), len(relative)), strides, writeable=False)
     weights, step = np.empty((len(first), len(relative)), np.float32), max(CHUNK // len(relative), 1)
     for start in range(0, len(first), step):
@@ -108,6 +113,6 @@ def _read(constants: Memory, first: np.ndarray, relative: np.ndarray) -> np.ndar
 
 def factor(constants: Memory, taps: Taps) -> np.ndarray:
     """Per element, the ratio of its terms' weights to the stored ones."""
-    stored = to_float(constants.read(taps.origin, 4)[0]).astype(np.float64)
+    stored = to_float(constants.read(taps.origin, FLOAT_SIZE)[0]).astype(np.float64)
     with np.errstate(all="ignore"):
         return np.bincount(taps.owner, stored * taps.weight) / np.bincount(taps.owner, stored * stored)

@@ -25,7 +25,11 @@ TOLERANCE = 1e-5  # between constants that the compiler may have rounded differe
 
 
 class Mismatch(Exception):
-    """A hypothesis does not explain the formulas. The message says why."""
+    """A hypothesis does not explain the formulas. The message says why, and `details` why each of its rules failed."""
+
+    def __init__(self, reason: str, details: Sequence[str] = ()) -> None:
+        super().__init__(reason)
+        self.details = tuple(details)
 
 
 def require(condition: Any, reason: str) -> None:

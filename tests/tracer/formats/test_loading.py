@@ -144,7 +144,7 @@ def test_a_stored_run_calls_the_binary_as_before(tmp_path):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (["@output"], "exactly one @input"),
+        (["@output"], "needs an @input"),
         (["@input", "@ouput"], "has @ouput"),
         (["@input", "@output", 1 << 70], "does not fit"),
         (["@weights", "@input", "@output"], r"target\.weights"),

@@ -50,8 +50,8 @@ def parse(words: Sequence[str | int | float], image: Image, weights: int | None)
             raise InputError(f"target.call has {WEIGHTS}. Name their file with target.weights.")
         else:
             given[position] = weights
-    if list(roles.values()).count(INPUT) != 1:
-        raise InputError(f"target.call needs exactly one {INPUT}, {EXAMPLE}.")
+    if INPUT not in roles.values():
+        raise InputError(f"target.call needs an {INPUT}, {EXAMPLE}.")
     if len(given) + len(roles) > MAX_INTEGERS or len(floats) > MAX_FLOATS:
         raise InputError(f"target.call takes at most {MAX_INTEGERS} integers and pointers, and {MAX_FLOATS} floats.")
     return Arguments(given, roles, tuple(floats))

@@ -22,9 +22,9 @@ REFUSAL = "No function of one input describes it. Assess an entry that keeps no 
 
 
 def _answer(rehearsal: Rehearsal, signature: Signature, seed: int) -> list[np.ndarray]:
-    for span in signature.inputs:
+    for number, (span, dtype) in enumerate(zip(signature.inputs, signature.dtypes, strict=False)):
         values = rehearsal.space.view(span.start, len(span) & -4).view(np.float32)
-        values[:] = noise(len(values), seed) if signature.dtype.kind == "f" else 0
+        values[:] = noise(len(values), seed + 4 * number) if dtype.kind == "f" else 0
     rehearsal.call(signature.step)
     return [rehearsal.space.view(span.start, len(span)).view(np.float32).copy() for span in signature.outputs]
 

@@ -41,29 +41,33 @@ def program_of(elf: Elf, target: Target, format: str, image: Image, signature: S
     if not signature.inputs or not signature.outputs:
         fault = "does not read an input" if signature.outputs else "writes no output"
         raise NoNetworkError(f"{where} {fault}, so it is not a neural network. Check target.entry.")
-    if len(signature.inputs) > 1:
+    if len(signature.inputs) != signature.stated_inputs:
         sizes = " and ".join(f"{len(span):,}" for span in signature.inputs[:8])
         raise InputError(
-            f"{where} reads {sizes} bytes from separate places, and only one can be its input. "
+            f"{where} reads {sizes} bytes from separate places. "
             "If its first argument is the weights, name their file with target.weights. "
-            "Otherwise it reads a pointer argument that target.call cannot give: name an entry without one."
+            "If each argument is an input, say so, as in target.call=[@input,@input,@output]."
         )
-    (source,), dtype = signature.inputs, signature.dtype
+    source, dtype = signature.inputs[0], signature.dtypes[0]
     shape = None if target.input_shape is None else checked_shape(target.input_shape, dtype)
     size = -(-len(source) // dtype.itemsize)
     room = min((span.start - source.start for span in signature.outputs if span.start > source.start), default=math.inf)
     if shape is not None and not size <= math.prod(shape) <= room / dtype.itemsize:
         raise InputError(f"{where} reads {size:,} elements, which target.input_shape={list(shape)} does not match.")
-    inputs = (View(Buffer(size if shape is None else math.prod(shape), dtype), shape),)
+    others = zip(signature.inputs[1:], signature.dtypes[1:], strict=False)
+    inputs = (
+        View(Buffer(size if shape is None else math.prod(shape), dtype), shape),
+        *(View(Buffer(-(-len(span) // own.itemsize), own)) for span, own in others),
+    )
     outputs = tuple(View(Buffer(len(span) // 4, FLOAT)) for span in signature.outputs)
     memory = tuple(zeros(span.start, align(len(span) + ALIGNMENT, PAGE)) for span in signature.scratch)
-    addresses = tuple(span.start for span in (source, *signature.outputs))
+    addresses = tuple(span.start for span in (*signature.inputs, *signature.outputs))
     frame = Frame(signature.entry, signature.arguments, addresses, memory, floats=signature.floats,
                   result=signature.result, unspecified=signature.unused)  # fmt: skip
     image, arena = after_first_call(image, signature) if signature.writes_statics else (image, np.zeros(0, np.int64))
     if target.setup != () and elf.kind != "firmware":
         image = replace(image, unknown=(*image.unknown, *fillers.filled_by_exports(elf, image, frame.entry, arena)))
-    return Program(target.path, format, image, (Call(frame, inputs, outputs),), inputs, outputs, inlined=True)
+    return Program(target.path, format, image, (Call(frame, inputs, outputs),), inputs, outputs, partition="stages")
 
 
 def with_weights(image: Image, path: Path) -> tuple[Image, Segment]:

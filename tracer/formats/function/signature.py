@@ -23,7 +23,8 @@ class Signature:
     inputs: list[range]
     outputs: list[range]
     scratch: list[range]
-    dtype: np.dtype = FLOAT
+    dtypes: tuple[np.dtype, ...] = (FLOAT,)  # of what lies behind each pointer that is read
+    stated_inputs: int = 1  # a further pointer that is read may as well be weights, unless the user calls it an input
     shared: bool = False  # inputs and outputs lie behind one pointer, as in a Glow bundle
     floats: tuple[np.floating, ...] = ()
     unused: tuple[int, ...] = ()  # the positions of the pointers that it was given and never followed
@@ -60,8 +61,10 @@ def signature_of(image: Image, entry: int, arguments: Arguments) -> Signature:
     else:
         sources, sinks = ([uses[i] for i, own in arguments.roles.items() if own == role] for role in (INPUT, OUTPUT))
         mixed = [] if sinks else [use for use in sources if use.written]
-        if not all(use.written for use in sinks) or (sinks and sources[0].written):
-            fault = f"writes to its {INPUT}" if sources[0].written else f"writes nothing to an {OUTPUT}"
+        clobbered, unread = any(use.written for use in sources), sources[1:] and not all(use.read for use in sources)
+        if unread or not all(use.written for use in sinks) or (sinks and clobbered):
+            fault = f"writes to its {INPUT}" if clobbered else f"writes nothing to an {OUTPUT}"
+            fault = f"does not read every {INPUT}" if unread else fault
             raise InputError(f"The function at {entry - image.base:#x} {fault}. Check the arguments in target.call.")
         sinks = sinks or mixed
     return Signature(
@@ -70,7 +73,8 @@ def signature_of(image: Image, entry: int, arguments: Arguments) -> Signature:
         inputs=[span for use in sources for span in _placed(use, use.read)],
         outputs=[span for use in sinks for span in (_placed(use, use.written) if mixed else _whole(use))],
         scratch=[span for use in uses.values() if use.written and use not in sinks for span in _whole(use)],
-        dtype=next((use.dtype for use in sources if use.read), FLOAT),
+        dtypes=tuple(use.dtype for use in sources if use.read) or (FLOAT,),
+        stated_inputs=1 if arguments.roles is None else len(sources),
         shared=bool(mixed),
         floats=arguments.floats,
         unused=tuple(i for i, use in uses.items() if arguments.roles is None and not (use.read or use.written)),

@@ -33,11 +33,11 @@ CODE_PER_COMMAND = 256
 def load(target: Target, data: np.ndarray) -> Program:
     module, device = read_module(target.path, data), Device()
     try:
-        source, results = _record(module, device, target)
+        sources, results = _record(module, device, target)
         if len(device.libraries) != 1:
             raise UnsupportedError(f"{target.path} has {len(device.libraries)} kernel libraries. Link them into one.")
         return ProgramBuilder(load_elf(target.path, device.libraries[0], alone=True)).program(
-            device.commands, source, results
+            device.commands, sources, results
         )
     except (TypeError, LookupError, ValueError, AttributeError, ArithmeticError, RuntimeError, struct.error) as cause:
         # Bytecode is untyped, so damage shows as an operation that gets the wrong operands.
@@ -46,18 +46,18 @@ def load(target: Target, data: np.ndarray) -> Program:
         ) from cause
 
 
-def _record(module: VmModule, device: Device, target: Target) -> tuple[BufferView, list[BufferView]]:
+def _record(module: VmModule, device: Device, target: Target) -> tuple[list[BufferView], list[BufferView]]:
     names = [name for name in module.exports if not name.startswith("__") and "$" not in name]
     name = str(target.entry) if target.entry is not None else names[0] if len(names) == 1 else "main"
     if name not in names:
         raise InputError(f"The module's functions are [{printable(', '.join(names))}]. Choose one with target.entry.")
     function, interpreter = module.functions[module.exports[name]], IreeMachine(module, device.call)
-    if kinds_of(function)[0] != "r":
-        raise UnsupportedError(f"{printable(name)} does not take exactly one tensor. Use a build with one input.")
+    if set(kinds := kinds_of(function)[0]) != {"r"}:
+        raise UnsupportedError(f"{printable(name)} takes no tensor, or plain numbers too. Use a build without those.")
     if "__init" in module.exports:
         interpreter.invoke(module.functions[module.exports["__init"]], [])
-    source = BufferView(Place(Storage(0)), target.input_shape)
-    return source, interpreter.invoke(function, [source])
+    sources = [BufferView(Place(Storage(0)), None if number else target.input_shape) for number in range(len(kinds))]
+    return sources, interpreter.invoke(function, list(sources))
 
 
 def exports_of(elf: Elf) -> dict[int | str, int]:
@@ -94,25 +94,30 @@ class ProgramBuilder:
             self.homes[storage] = self.space.allocate(storage.size)
         return self.homes[storage] + place.offset
 
-    def program(self, commands: list[HalCommand], source: BufferView, results: list[BufferView]) -> Program:
-        if source.shape is None:
+    def program(self, commands: list[HalCommand], sources: list[BufferView], results: list[BufferView]) -> Program:
+        if any(source.shape is None for source in sources):
             raise InputError("The module does not state its input's shape. Give it as target.input_shape.")
-        views = [new_view(tensor.shape or (), tensor.dtype or FLOAT) for tensor in (source, *results)]
-        assert isinstance(source.place.storage, Storage)
-        source.place.storage.size = views[0].buffer.size * views[0].buffer.dtype.itemsize
+        views = [new_view(tensor.shape or (), tensor.dtype or FLOAT) for tensor in (*sources, *results)]
+        for source, view in zip(sources, views, strict=False):
+            assert isinstance(source.place.storage, Storage)
+            source.place.storage.size = view.buffer.size * view.buffer.dtype.itemsize
         self.driver = WRITERS[self.elf.image.isa](self.space.allocate(CODE_PER_COMMAND * (len(commands) + 1)))
         self.records = Structures(self.space.allocate(sum(256 + 32 * len(c.places + c.constants) for c in commands)))
         self.environment, self.local = self.records.add("128x"), Place(Storage(LOCAL_MEMORY))
         for command in commands:
             getattr(self, f"_{command.kind}")(command)
-        addresses = tuple(self._address(tensor.place) for tensor in (source, *results))
+        addresses = tuple(self._address(tensor.place) for tensor in (*sources, *results))
         ports = {at: view.buffer.size * view.buffer.dtype.itemsize for at, view in zip(addresses, views, strict=True)}
         scratch = [(at, s) for s, at in self.homes.items() if s.data is None and s.size > ports.get(at, 0)]
         memory = tuple(Segment(at, np.zeros(storage.size + 64, np.uint8), writable=True) for at, storage in scratch)
         image = with_routines(self._image(), self.driver.address)
         refuse_quantised_code(image, [self.driver.address])
-        call = Call(Frame(self.driver.address, (), addresses, memory), (views[0],), tuple(views[1:]))
-        return Program(self.elf.path, "IREE module", image, (call,), call.inputs, call.outputs, inlined=True)
+        call = Call(
+            Frame(self.driver.address, (), addresses, memory),
+            tuple(views[: len(sources)]),
+            tuple(views[len(sources) :]),
+        )
+        return Program(self.elf.path, "IREE module", image, (call,), call.inputs, call.outputs, partition="stages")
 
     def _image(self) -> Image:
         added = [Segment(at, storage.data) for storage, at in self.homes.items() if storage.data is not None]

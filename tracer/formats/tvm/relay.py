@@ -101,38 +101,38 @@ def _looked_up(elf: Elf, graph: KernelGraph) -> Parameters:
 
 
 def assemble(elf: Elf, image: Image, graph: KernelGraph, parameters: Parameters) -> Program:
-    source, calls = _input_node(graph, parameters), PackedCalls(image, legacy=True)
+    sources, calls = _input_nodes(graph, parameters), PackedCalls(image, legacy=True)
     views: list[View] = []
     for node in graph.nodes:
         entries = [graph.entries[index] for index in node.outputs]
-        if node.function is None and node is not source:
+        if node.function is None and node not in sources:
             views.append(_parameter(node.name, parameters[node.name], entries[0].shape, entries[0].dtype))
         elif node.function in ALIASES and node.inputs:
             views += [reshaped(views[node.inputs[0]], entry.shape) for entry in entries]
         else:
             views += [new_view(entry.shape, entry.dtype) for entry in entries]
-            if node is not source:
+            if node.function is not None:
                 arguments = [views[index] for index in (*node.inputs, *node.outputs)]
                 calls.add(_kernel(elf, node), arguments, range(len(node.inputs), len(arguments)), flat=node.flat)
     outputs = tuple(views[index] for index in graph.outputs)
-    return Program(
-        elf.path, "TVM graph executor library", image, tuple(calls.calls), (views[source.outputs[0]],), outputs
-    )
+    inputs = tuple(views[source.outputs[0]] for source in sources)
+    return Program(elf.path, "TVM graph executor library", image, tuple(calls.calls), inputs, outputs)
 
 
-def _input_node(graph: KernelGraph, parameters: Parameters) -> CallNode:
-    """The graph marks inputs and parameters alike, so the input is the one for which no value is given."""
+def _input_nodes(graph: KernelGraph, parameters: Parameters) -> list[CallNode]:
+    """The nodes for which no value is given, as the graph marks inputs and parameters alike. Inputs come first."""
     free = [node for node in graph.nodes if node.function is None]
     missing = [node for node in free if node.name not in parameters] or free[:1]
-    if len(missing) != 1:
+    lost = [node for node in missing if node is not free[0] and re.fullmatch(r"p\d+", node.name)]
+    if len(missing) > 1 and (lost or missing == free or missing != free[: len(missing)]):
         names = printable(", ".join(node.name for node in missing[:8]), 300) + (", ..." if len(missing) > 8 else "")
         raise InputError(
-            f"The graph has {len(missing)} tensors without a value ({names}), and only one can be its input. "
+            f"The graph has {len(missing)} tensors without a value ({names}), and they cannot all be its inputs. "
             "Name the parameter file that was built with it as target.weights."
         )
-    if missing[0].name not in parameters and missing[0] is not free[0] and re.fullmatch(r"p\d+", missing[0].name):
-        raise InputError(f"The parameters lack the tensor {missing[0].name}. Check target.weights.")
-    return missing[0]
+    if lost:
+        raise InputError(f"The parameters lack the tensor {lost[0].name}. Check target.weights.")
+    return missing
 
 
 def _parameter(name: str, array: np.ndarray, shape: tuple[int, ...], dtype: np.dtype) -> View:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -47,7 +48,7 @@ def _tests(guard: Value) -> list[Value]:
 
 class Dataflow:
     def __init__(
-        self, writers: ReachingStores, plain: CopyPropagation, loads: list[tuple[Node, Guard]], inputs: range
+        self, writers: ReachingStores, plain: CopyPropagation, loads: list[tuple[Node, Guard]], inputs: Sequence[range]
     ) -> None:
         self.writers, self._schedule, self._plain, self._inputs = writers, writers.schedule, plain, inputs
         self._guards = {load.args[1].tick: guard for load, guard in loads}
@@ -92,7 +93,7 @@ class Dataflow:
                 if len(stores) <= UNROLLED:
                     break
             inside = bool((written > self.period(site)[0]).any())
-            varies = bool(((addresses >= self._inputs.start) & (addresses < self._inputs.stop)).any())
+            varies = any(((addresses >= span.start) & (addresses < span.stop)).any() for span in self._inputs)
             fixed = isinstance(self._schedule.resolve(address), int) and all(self.family(s).base == 0 for s in stores)
             self._sources[site.tick] = Source(varies, frozenset(stores), fixed, inside)
         return self._sources[site.tick]

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from btdsec.tracer.summary.accesses.sources import Dataflow
+from btdsec.tracer.symbolic.arithmetic import FLOAT_SIZE
 from btdsec.tracer.symbolic.loops import Loop
 
 MAX_PADDING = 1 << 14  # constants between two rows or channels of a tensor
@@ -122,14 +123,18 @@ class Stages:
     def _span(self, store: int) -> _Span:
         family = self._data.family(store)
         offset, (low, high) = family.offsets[family.members == store][0], family.span
-        return _Span(int(low - family.offsets.min() + offset), int(high - family.offsets.max() + offset) + 4, store)
+        return _Span(
+            int(low - family.offsets.min() + offset), int(high - family.offsets.max() + offset) + FLOAT_SIZE, store
+        )
 
     def _touching(self, spans: list[_Span]) -> list[list[_Span]]:
         runs, reach = [[spans[0]]], spans[0].stop
         for span in spans[1:]:
             before = runs[-1][-1].store
             apart = span.start >= reach and self._copied_apart(before, span.store)
-            if apart or (span.start > reach and not self._is_padding(range(reach, span.start, 4), before, span.store)):
+            if apart or (
+                span.start > reach and not self._is_padding(range(reach, span.start, FLOAT_SIZE), before, span.store)
+            ):
                 runs.append([])
             runs[-1].append(span)
             reach = max(reach, span.stop)
@@ -157,7 +162,10 @@ class Stages:
 
     def _stage(self, span: range, during: range | None = None) -> Stage:
         """With no time given it is an output, which owns all of its span."""
-        addresses, time = np.arange(span.start, span.stop, 4), during.stop if during else self._writers.schedule.end
+        addresses, time = (
+            np.arange(span.start, span.stop, FLOAT_SIZE),
+            during.stop if during else self._writers.schedule.end,
+        )
         writers, times = self._writers.find(addresses, np.full(len(addresses), time))
         stores = np.unique(writers[(writers >= 0) & (times >= (during.start if during else 0))])
         if during:

@@ -89,7 +89,7 @@ class Wording:
         return any(number and not number < -HUGE for number in self.constants(node))
 
     def reads_input(self, test: Node) -> bool:
-        return any(self._operand(arg).startswith("input[") for arg in test.args)
+        return any(self._operand(arg).startswith("input") for arg in test.args)
 
     def constants(self, node: Node) -> list[float]:
         """What a test compares against."""
