@@ -21,6 +21,7 @@ from btdsec.recovery.driver import recover
 from btdsec.recovery.sites import Code, KernelSite
 from btdsec.report.formula import KernelFormulas
 from btdsec.run_folder import Location
+from btdsec.tracer.architectures import thumb_bit
 from btdsec.tracer.disassembly import Disassembled, decode, sweep
 from btdsec.tracer.errors import BtdsecError, InputError
 from btdsec.tracer.program import Image, Program
@@ -123,7 +124,9 @@ def _instructions(image: Image, entry: int, addresses: list[int] | None) -> Iter
         rows = sorted(sweep(image, [image.base + entry], 100_000))
     else:
         rows = (row for address in addresses for row in itertools.islice(decode(image, address, 16), 1))
-    return (f"{row.address - image.base:#x}  {row.mnemonic} {row.operands}".rstrip() for row in rows)
+    for row in rows:
+        shown = row.address - thumb_bit(image.isa, row.address) - image.base
+        yield f"{shown:#x}  {row.mnemonic} {row.operands}".rstrip()
 
 
 def _letter(number: int) -> str:
@@ -139,9 +142,10 @@ def _element_name(code: Code, address: int) -> str | None:
 
 
 def _address_name(program: Program, code: Code, address: int) -> str | None:
-    for name, span in code.buffers.items():
-        if address in span:
-            return name + (f"+{address - span.start}" if address > span.start else "")
+    for margin in (0, 1):  # a loop over padding starts before its tensor
+        for name, span in code.buffers.items():
+            if span.start - margin * len(span) <= address < span.stop:
+                return name + f"{address - span.start:+}" * (address != span.start)
     inside = any(segment.address <= address < segment.end for segment in program.image.segments)
     return f"{address - program.image.base:#x}" if inside else None
 

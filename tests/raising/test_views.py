@@ -15,7 +15,7 @@ shapes = st.lists(st.integers(2, 5), min_size=2, max_size=4).map(tuple)
 
 def raised(shape, table):
     source = Tensor("Input", (), (1, *shape))
-    result = view_of(source, Sampled.sampled(table.shape, lambda points, deep: table[tuple(points.T)].tolist()))
+    result = view_of(source, Sampled.of(table.shape, lambda points, deep: table[tuple(points.T)].tolist()))
     x = np.arange(np.prod(shape), dtype=np.float32).reshape(source.shape)
     (y,) = evaluate(Graph((source,), (elementwise("Abs", result),)), [x])
     np.testing.assert_array_equal(y[0], table)

@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -143,7 +143,8 @@ class Summary:
         self, addresses: np.ndarray, constants: Memory, until: int | None, cuts: np.ndarray | None
     ) -> Variants:
         with _limited():
-            return Variants(self.graph, constants, addresses, until or self.schedule.end, cuts)
+            find = partial(Variants, self.graph, constants, addresses, until or self.schedule.end, cuts)
+            return found if (found := find()).is_sure else find(exact=True)
 
     def account_for(self, outputs: Sequence[range]) -> None:
         """Refuse whatever reaches the outputs from neither the file, its set-up nor the call's own input."""

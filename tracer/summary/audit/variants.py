@@ -27,7 +27,7 @@ from btdsec.tracer.symbolic.numeric import evaluate
 from btdsec.tracer.symbolic.values import DATA, Node, Value, free
 
 MAX_EXECUTIONS = 1 << 25  # of one load, that are told apart
-MAX_KEPT = 1 << 17  # executions of one load whose writers are kept for the next round of a cycle
+MAX_KEPT = 1 << 13  # executions of one load that are followed at once, and kept for the next round of a cycle
 WORD = 0xFFFF_FFFF
 TABLE = "table"  # in a motif, stands for an operand that is a different constant in each iteration
 Motif = tuple[Hashable, ...]
@@ -38,8 +38,17 @@ class Variants:
     """The variants of what some addresses hold at one time. Stores among the `cuts` wrote tensors, and add nothing."""
 
     def __init__(
-        self, graph: Dependences, constants: Memory, addresses: np.ndarray, until: int, cuts: np.ndarray | None
+        self,
+        graph: Dependences,
+        constants: Memory,
+        addresses: np.ndarray,
+        until: int,
+        cuts: np.ndarray | None,
+        *,
+        exact: bool = False,
     ) -> None:
+        """Unless `exact`, a load with very many executions is first followed in a sample of them: see `is_sure`."""
+        self._exact, self._has_sampled = exact, False
         self._graph, self._writers, self._schedule, self._constants = graph, graph.writers, graph.schedule, constants
         self._cuts = np.zeros(len(graph.writers.stores), bool) if cuts is None else cuts
         self.sets: list[frozenset[Motif]] = [frozenset()]
@@ -47,7 +56,7 @@ class Variants:
         self._rank = max((len(loop.nest) for loop in self._schedule.trips), default=0)
         self._env: dict[Any, Any] = {loop.counter: self._along(loop) for loop in self._schedule.trips}
         self._memo = Fixpoint(self._union)
-        self._sources: dict[tuple[Node, frozenset[Loop]], tuple[np.ndarray, np.ndarray]] = {}
+        self._sources: dict[tuple[Node, frozenset[Loop], bool], tuple[np.ndarray, np.ndarray]] = {}
         self._carrying: dict[Hashable, set[Loop]] = {}
 
         self.last, times = self._writers.find(addresses, np.full(len(addresses), until))
@@ -61,6 +70,11 @@ class Variants:
         marked = [graph.vertices[node] for node, motif in self.motifs.items() if motif not in self.common]
         self._marked = graph.reaching([*marked, *self.patches], self._cuts)
         self.of_elements = np.broadcast_to(self._written(self.last, times, cut=False), addresses.shape)
+
+    @property
+    def is_sure(self) -> bool:
+        """False if loads were sampled and some motif has shown in no element, as the sample may have missed it."""
+        return not self._has_sampled or all(len(self.touched([motif])) for motif in {*self.motifs.values()})
 
     def touched(self, motifs: Iterable[Motif]) -> np.ndarray:
         """The elements that have one of these motifs."""
@@ -250,6 +264,11 @@ class Variants:
             self._schedule.resolve.address(load.args[0]), *[v for f in families for v in (f.base, *f.conditions)]
         )
         whole = {loop for loop in moving if loop in site.nest}
+        if not self._exact and math.prod(self._schedule.trips[loop] for loop in whole) > MAX_KEPT:
+            variants, changing = self._executions(load, whole, thinned=True)
+            if type(variants) is int and not changing:
+                self._has_sampled = True
+                return variants
         while True:
             variants, changing = self._executions(load, whole)
             if changing <= whole:
@@ -260,17 +279,22 @@ class Variants:
         addresses = self._graph.words(access)
         return self._written(*self._writers.find(addresses, np.full(len(addresses), self._graph.period(access)[0])))
 
-    def _executions(self, load: Node, whole: set[Loop]) -> tuple[Any, set[Loop]]:
-        """A load's variants, and the loops around it along which those of its writers change."""
+    def _executions(self, load: Node, whole: set[Loop], *, thinned: bool = False) -> tuple[Any, set[Loop]]:
+        """A load's variants, and the loops around it along which those of its writers change.
+
+        Only the ends of a loop are looked at, unless it is `whole`. If `thinned`, that adds only its middle.
+        """
         site, schedule = load.args[1], self._schedule
         ends = {loop: np.unique([0, schedule.trips[loop] - 1]) for loop in site.nest if loop not in whole}
-        env: dict[Any, Any] = {loop.counter: self._along(loop, ends.get(loop)) for loop in site.nest}
+        trips = {loop: schedule.trips[loop] for loop in whole if thinned}
+        counts = ends | {loop: np.unique([0, count // 2, count - 1]) for loop, count in trips.items()}
+        env: dict[Any, Any] = {loop.counter: self._along(loop, counts.get(loop)) for loop in site.nest}
         shape = np.broadcast_shapes(*[counter.shape for counter in env.values()])
         if math.prod(shape) > MAX_EXECUTIONS:
             raise LimitError(f"a special case in it would have to be followed through over {MAX_EXECUTIONS:,} loads")
-        key = load, frozenset(whole)
+        key = load, frozenset(whole), thinned
         stores, times = self._sources.get(key) or self._find(load, env, shape)
-        if stores.size <= MAX_KEPT:
+        if thinned or stores.size <= MAX_KEPT:
             self._sources[key] = stores, times
         variants, changing = self._written(stores, times), set[Loop]()
         for position in np.unique(stores[stores >= 0]).tolist():

@@ -18,6 +18,7 @@ from btdsec.tracer.symbolic.arithmetic import to_bits, to_float
 NO_ADDRESSES, NO_WEIGHTS = np.zeros(0, np.int64), np.zeros(0)
 _UNIT, _NOWHERE = np.ones(1), np.full(1, -1)
 CONSTANT_KIND = 0
+_TESTS = ("select", "itof", "and", "fmax", "fmin")
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -118,8 +119,10 @@ class Formulas:
         merged: dict[Term, float] = {}
         for term, weight in terms:
             merged[term] = merged.get(term, 0) + weight
-        if not all(merged.values()):
-            self.silenced.update(term for term, weight in merged.items() if not weight and not _is_linear(term))
+            if not weight and not _is_linear(term):
+                self.silenced.add(term)
+        if not all(merged.values()):  # smooth terms cancel in the Newton steps of a reciprocal
+            self.silenced.update(term for term, weight in merged.items() if not weight and term.op in _TESTS)
             merged = {term: weight for term, weight in merged.items() if weight}
         if len(addresses) > 1:
             addresses, weights, origins = _ascending(addresses, weights, origins)

@@ -31,6 +31,16 @@ def simplified(make: Formulas, op: str, *args: Formula) -> Formula:
     return (_on_bits(make, op, *args) if op in INTEGER or op == "itof" else None) or make.of(op, *args)
 
 
+def idle_operand(op: str, args: list[Formula]) -> Formula | None:
+    """The operand that cannot change this result: the test between equal arms, or what a constant masks away."""
+    if op == "select" and args[1] is args[2]:
+        return args[0]
+    for value, mask in (args, args[::-1]) if op in ("and", "or") else ():
+        if mask.bits is not None and mask.bits & WORD == (0 if op == "and" else WORD):
+            return value
+    return None
+
+
 def _factored(make: Formulas, formula: Formula) -> tuple[float, Formula]:
     if len(formula.terms) != 1 or formula.bias or len(formula.addresses):
         return 1.0, formula
@@ -103,9 +113,6 @@ def _assuming(make: Formulas, formula: Formula, condition: Formula, arm: int, de
 def _select(make: Formulas, condition: Formula, a: Formula, b: Formula) -> Formula:
     if condition.bits is not None:
         return a if condition.bits else b
-    if a is b:
-        make.silenced.update(term for term, _ in condition.terms)
-        return a
     if term := condition.matches("select"):  # select(select(c, p, q), a, b) = select(c, select(p, a, b), ...)
         test, p, q = term.args
         return _select(make, test, _select(make, p, a, b), _select(make, q, a, b))
@@ -150,7 +157,6 @@ def _masked(make: Formulas, op: str, x: Formula, bits: int) -> Formula | None:
     if (op, word) in (("and", WORD), ("or", 0), ("xor", 0)) or (op, bits) == ("add", 0):
         return x
     if (op, word) in (("and", 0), ("or", WORD)):
-        make.silenced.update(term for term, _ in x.terms)
         return make.constant(bits)
     if (op, bits) == ("lt", 0) and (term := x.matches("sext")) and term.args[1].bits == 32 and _is_float(term.args[0]):
         return make.of("flt", term.args[0], make.constant(0))

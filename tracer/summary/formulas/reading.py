@@ -6,7 +6,7 @@ import numpy as np
 
 from btdsec.tracer.summary.formulas.dag import CONSTANT, NAMES, READ, UNKNOWN, Dag
 from btdsec.tracer.summary.formulas.formula import Formula, Formulas
-from btdsec.tracer.summary.formulas.identities import simplified
+from btdsec.tracer.summary.formulas.identities import idle_operand, simplified
 from btdsec.tracer.summary.formulas.sums import Sums
 
 
@@ -35,6 +35,8 @@ class FormulaReader:
                 todo += dag.args[:2, operand].tolist()
             elif operand:
                 operands.append(self.formula(operand))
+        if idle := idle_operand(NAMES[code], operands):
+            make.silenced.update(term for term, _ in idle.terms)
         return simplified(make, NAMES[code], *operands)
 
     def _sum(self, row: int) -> Formula:
