@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import time
 from collections.abc import Iterator, Sequence
@@ -63,7 +64,8 @@ def decompile(
         check_free(output_dir, overwrite)
     binary = Binary(target)
     try:
-        network, verification, report = _recover(binary)
+        with _rare_collections():
+            network, verification, report = _recover(binary)
         if not verification.passed:
             _fail(verification, report, failure_dir or output_dir, overwrite)
         recovered = Recovered(network, binary, report)
@@ -73,6 +75,17 @@ def decompile(
         binary.close()
         raise
     return recovered
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """A summary is millions of small objects that stay alive, which Python's collector would search again and again."""
+    usual = gc.get_threshold()
+    gc.set_threshold(100_000, *usual[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def _recover(binary: Binary) -> tuple[Graph, Verification, dict[str, Any]]:

@@ -12,11 +12,11 @@ from btdsec.tracer.program import Call, Program, View
 SAMPLE, SAMPLED_KERNELS = 32_000, 16  # instructions in all, and the most kernels that they come from
 TOOLS = re.compile(rb"(GCC: \([ -~]{1,80}\) [\d.]+|clang version [\d.]+|LLVM version [\d.]+)")
 VECTOR = re.compile(r"\w+ps |.* v\d+\.[24]s|.*\bq\d")
-# format: (compiler family, what shows it)
 UNSEEN_FUSION = {
     "stages": ("one function", "every layer runs inside a single call"),
     "steps": ("unknown", "its kernels are found only when it is decompiled"),
 }
+# format: (compiler family, what shows it)
 FAMILIES = {
     "TVM Relax library": ("TVM (Relax)", "a serialised Relax executable, and kernels with tvm-ffi's packed arguments"),
     "TVM Relax executable": ("TVM (Relax)", "it registers a Relax executable as TVM's system library"),

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import astuple
 from functools import lru_cache, partial
 
 import numpy as np
 
-from btdsec.graph.ir import FLOAT, Graph, Tensor, reshape
+from btdsec.graph import wire
+from btdsec.graph.ir import FLOAT, Graph, Shape, Tensor, reshape
 from btdsec.raising.audit import Audit
 from btdsec.raising.layouts import candidates
 from btdsec.raising.layouts.candidates import shape_of
@@ -19,14 +23,15 @@ from btdsec.raising.probing.identify import identify
 from btdsec.raising.probing.probe import Probe
 from btdsec.raising.result import Kernel, Raised
 from btdsec.raising.sampling.elements import Elements
-from btdsec.raising.sampling.sampled_tensor import require
+from btdsec.raising.sampling.sampled_tensor import Mismatch, require
 from btdsec.raising.sampling.scope import Region
 from btdsec.raising.search.explanation import Hypothesis
 from btdsec.raising.search.precedents import KernelArguments, Precedents
 from btdsec.recovery import caveats
 from btdsec.recovery.sites import Code, Identified, KernelSite, Recogniser, buffers_of
+from btdsec.recovery.workers import Answer, Workers
 from btdsec.tracer import stored
-from btdsec.tracer.errors import UnsupportedError
+from btdsec.tracer.errors import BtdsecError, UnsupportedError
 from btdsec.tracer.program import Buffer, Call, Program, Segment, View
 from btdsec.tracer.runners import Runner
 from btdsec.tracer.summary import summarise
@@ -35,33 +40,84 @@ from btdsec.tracer.symbolic.memory import Memory
 SUMMARIES_KEPT = 24  # a network repeats a kernel within a few blocks
 
 
-def _input(view: View) -> Placed:
-    shape = shape_of(view)
-    return Placed(view.buffer, Tensor("Input", (), (1, *shape), {}, view.buffer.dtype), Layout.plain(shape))
+def _input(view: View, shape: Shape) -> Tensor:
+    return Tensor("Input", (), (1, *shape), {}, view.buffer.dtype)
 
 
 class Calls:
     def __init__(self, program: Program, runner: Runner) -> None:
         self._program, self._runner = program, runner
-        self._placed: dict[Buffer, Placed] = {view.buffer: _input(view) for view in program.inputs}
+        self._placed: dict[Buffer, Placed] = {
+            v.buffer: Placed(v.buffer, _input(v, shape_of(v)), Layout.plain(shape_of(v))) for v in program.inputs
+        }
         self._summary = lru_cache(SUMMARIES_KEPT)(partial(summarise, program.image))
         self._compared: set[float] = set()
         self._nan_tests: dict[str, None] = {}
         self._precedents = Precedents()
+        self._computed: dict[Buffer, np.ndarray] = {}
 
     def attempt(self, identify: Callable[[KernelSite], Kernel], layout: Layout, *, final: bool) -> Raised:
         """The network. The container states every shape, so no other layout is ever asked for."""
         inputs, kernels = tuple(placed.tensor for placed in self._placed.values()), []
-        for call in self._program.calls:
-            if self._varying(call):
-                kernels.append(identify(self._site(call)))
+        calls, groups = self._varying_calls(), defaultdict(list)
+        for number, call in enumerate(calls):
+            groups[call.frame].append(number)
+        with closing(Workers([*groups.values()], lambda number: self._ahead(calls, number))) as workers:
+            for number, call in enumerate(calls):
+                kernels.append(identify(self._site(call, workers.take(number))))
                 self._placed |= {placed.buffer: placed for placed in kernels[-1].outputs}
         graph = Graph(inputs, tuple(map(self._as_stored, self._program.outputs)))
         notes, extents = caveats.of_nan_tests(list(self._nan_tests)), stored.of_calls(self._program.calls)
         return Raised(graph, tuple(kernels), tuple(notes), frozenset(self._compared), tuple(extents))
 
-    def _site(self, call: Call) -> KernelSite:
-        inputs = tuple(self._placed[view.buffer] for view in call.inputs if view.buffer in self._placed)
+    def _varying_calls(self) -> list[Call]:
+        """Those that depend on the input. The results of the others are fetched here, as a worker has no runner."""
+        varying, calls = set(self._placed), []
+        for call in self._program.calls:
+            if any(view.buffer in varying for view in call.inputs):
+                varying |= {view.buffer for view in call.outputs}
+                calls.append(call)
+        self._computed = self._runner.constants() if len(calls) < len(self._program.calls) else {}
+        return calls
+
+    def _ahead(self, calls: list[Call], number: int) -> Answer | None:
+        """In a worker: a kernel's operators, on a guess of the layouts in which its inputs will have been left."""
+        source, call = shape_of(self._program.inputs[0]), calls[number]
+        for view in (view for earlier in calls[:number] for view in earlier.outputs if view.buffer not in self._placed):
+            layout = candidates.likeliest(shape_of(view), source)
+            self._placed[view.buffer] = Placed(view.buffer, _input(view, layout.shape), layout)
+        try:
+            found = self._summarised(call, self._inputs(call))
+        except (Mismatch, BtdsecError):
+            return None
+        tensors = [[placed.tensor for placed in side] for side in (found.outputs, found.inputs)]
+        rows, outputs, blobs = wire.encoded(tensors[0], tensors[1], self._arrays(call))
+        facts = {"rows": rows, "outputs": outputs, "special_cases": found.special_cases}
+        facts |= {"compared": [*self._compared], "nan_tests": self._summary(call.frame).nan_tests()}
+        return facts | {"layouts": [astuple(placed.layout) for placed in (*found.inputs, *found.outputs)]}, blobs
+
+    def _adopted(self, call: Call, answer: Answer | None) -> Identified:
+        """A worker's kernel if its guess was right, and otherwise one that is raised here."""
+        inputs = self._inputs(call)
+        layouts = [Layout(*map(tuple, fields)) for fields in answer[0]["layouts"]] if answer else []
+        if answer is None or layouts[: len(inputs)] != [placed.layout for placed in inputs]:
+            return self._summarised(call, inputs)
+        facts, blobs = answer
+        tensors = wire.decoded(facts["rows"], [placed.tensor for placed in inputs], self._arrays(call), blobs)
+        columns = zip(call.outputs, facts["outputs"], layouts[len(inputs) :], strict=True)
+        outputs = tuple(Placed(view.buffer, tensors[number], layout) for view, number, layout in columns)
+        self._compared.update(facts["compared"])
+        self._nan_tests |= dict.fromkeys(facts["nan_tests"])
+        return Identified("summary", inputs, outputs, tuple(facts["special_cases"]))
+
+    def _inputs(self, call: Call) -> tuple[Placed, ...]:
+        return tuple(self._placed[view.buffer] for view in call.inputs if view.buffer in self._placed)
+
+    def _arrays(self, call: Call) -> list[np.ndarray]:
+        return [self._contents(view.buffer) for view in self._fixed(call)]
+
+    def _site(self, call: Call, answer: Answer | None) -> KernelSite:
+        inputs = self._inputs(call)
 
         def by_running(way: Callable[[Call, int], Placed]) -> Recogniser:
             positions = range(len(call.outputs))
@@ -69,7 +125,7 @@ class Calls:
 
         recognisers = []
         if any(view.buffer.dtype.kind == "f" for view in (*call.inputs, *call.outputs)):
-            recognisers.append(Recogniser("summary", partial(self._summarised, call, inputs)))
+            recognisers.append(Recogniser("summary", partial(self._adopted, call, answer)))
         if all(each.buffer.dtype == FLOAT for each in (*call.outputs, *inputs)):
             recognisers.append(by_running(self._probed))
         if all(placed.buffer.dtype.kind != "f" for placed in inputs):  # an embedding's indices, or a mask
@@ -87,7 +143,7 @@ class Calls:
         return stored.of_calls(calls)
 
     def _contents(self, buffer: Buffer) -> np.ndarray:
-        return self._runner.constants()[buffer] if buffer.data is None else buffer.data
+        return self._computed[buffer] if buffer.data is None else buffer.data
 
     def _run(self, call: Call, position: int, varying: Sequence[View], contents: Sequence[np.ndarray]) -> np.ndarray:
         given = {view.buffer: array for view, array in zip(varying, contents, strict=True)}

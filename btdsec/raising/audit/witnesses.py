@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -66,14 +66,20 @@ def has_unknown(found: Sequence[Part]) -> bool:
     return any(isinstance(part, Term) and part.op == "unknown" for part in found)
 
 
-def unseen(terms: Iterable[Term], readings: Sequence[Elements]) -> bool:
-    """Whether one of the terms has no like in any formula so far. One that a pruned weight silences has many."""
+def unseen(terms: Collection[Term], readings: Sequence[Elements]) -> bool:
+    """Whether the terms take a constant, or test a kind of value, that no formula so far has.
 
-    def likeness(term: Term) -> tuple:
-        return term.kind, *[arg.bits for arg in term.args]
+    The activation that a pruned weight silences does not, nor a neighbour's that jump threading has put in the way.
+    """
+
+    def likeness(formula: Formula) -> Hashable:
+        return formula.kind if formula.bits is None else (abs(formula.bias),)
 
     seen = parts(formula for elements in readings for formula in elements.seen)
-    return not {likeness(part) for part in seen if isinstance(part, Term)}.issuperset(map(likeness, terms))
+    known = {likeness(part) for part in seen if isinstance(part, Formula)}
+    steps = [*terms, *parts(arg for term in terms for arg in term.args)]
+    telling = (step for step in steps if isinstance(step, Term) and step.op not in ("select", "shared"))
+    return any(likeness(arg) not in known for step in telling for arg in step.args)
 
 
 def disagreeing(elements: Elements, offsets: np.ndarray, found: Explanation) -> np.ndarray:

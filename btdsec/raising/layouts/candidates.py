@@ -29,6 +29,13 @@ def for_output(shape: Shape, inputs: list[Placed]) -> list[Layout]:
     return list(dict.fromkeys(inherited + (others + plain if rearranged else plain + others)))
 
 
+def likeliest(shape: Shape, source: Shape) -> Layout:
+    """The best guess at a buffer's layout, from its shape and that of the network's input alone."""
+    is_image = len(source) == 3
+    inside = is_image and (len(shape) == 4 or (len(shape) == 3 and source[-1] <= 4 < source[0]))
+    return channels_inside(shape)[0] if inside else Layout.plain(shape)
+
+
 def reread(placed: Placed, layout: Layout) -> Placed:
     return (
         placed

@@ -106,3 +106,22 @@ def summarised(body):
 @example([Loop(3000, [Store(Access(0, 4), 7, below=2)])])  # a guard that is false long before the load
 def test_a_load_sees_the_bytes_that_were_stored_last(body):
     assert summarised(body) == interpret(body, bytearray(INITIAL))
+
+
+aligned = st.builds(Access, st.sampled_from([0, 4, 8]), st.just(4), st.tuples(*[st.sampled_from([0, 4])] * 2))
+word_stores = st.builds(Store, aligned, st.just(1), st.none() | st.integers(0, 5))
+word_loops = st.builds(Loop, st.integers(1, 5), st.lists(word_stores, min_size=1, max_size=2))
+word_nests = st.builds(Loop, st.integers(1, 4), st.lists(word_stores | word_loops, min_size=1, max_size=2))
+
+
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@given(st.lists(word_stores | word_nests, min_size=1, max_size=3), st.floats(0, 2), st.integers(0, 3))
+def test_marking_a_whole_tensor_finds_the_same_stores(body, share, skipped):
+    machine = Machine(Memory((), 64), None)
+    record(body, machine)
+    schedule = Schedule(SimpleNamespace(machine=machine, where=hex))
+    writers, until = ReachingStores(machine.stores, schedule, -1), int(share * schedule.end)
+    addresses = START + np.arange(4 * skipped, 32, 4)
+    np.testing.assert_array_equal(
+        writers.find_all(addresses, until), writers.find(addresses, np.full(len(addresses), until))
+    )

@@ -22,6 +22,7 @@ from btdsec.tracer.symbolic.words import choice
 Key = tuple[Loop | None, Value, tuple[Value, ...]]  # a loop, the varying part of an address, and conditions
 WORD = 4  # bytes. No access is wider: the machine splits those that are
 MAX_RETREATS = 1 << 28  # executions of stores that one search skips because their guard was false
+MAX_MARKING = 4096  # members of a family that mark their addresses one after another
 BATCH = 1 << 18  # of those, how many are tried at once
 
 
@@ -114,6 +115,15 @@ class Family:
             iteration, counter = np.divmod(iteration, self.schedule.trips[loop])
             clock += counter * self.schedule.period[loop]
         return query, member, clock
+
+    def last_executions(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each iteration of the indexed loops that stores, the varying part of its addresses and its last clock."""
+        env, shape = self.schedule.grid(self.indexed)
+        period, trips = self.schedule.period, self.schedule.trips
+        clock = sum(env[loop.counter] * period[loop] for loop in self.indexed)
+        clock += sum((trips[loop] - 1) * period[loop] for loop in self.revisiting)
+        runs = holds(self.conditions, env, shape)
+        return self._bases[runs], np.broadcast_to(clock, shape)[runs]
 
     def latest(self, clock: np.ndarray, limit: np.ndarray) -> np.ndarray:
         """Add the revisiting loops' part, as large as stays within the limit."""
@@ -222,6 +232,29 @@ class ReachingStores:
                 raise LimitError(f"its guards skip more than the limit of {MAX_RETREATS:,} stores before a load")
             waiting = [again for search in waiting if (again := self._advance(store, time, search, width))]
         return store, time
+
+    def find_all(self, addresses: np.ndarray, until: int) -> tuple[np.ndarray, np.ndarray]:
+        """`find`, for the ascending words of a whole tensor at one time.
+
+        Where it can, it lets each store mark its own addresses, which needs no sorting and no search.
+        """
+        start, count = int(addresses[0]), int(addresses[-1] - addresses[0]) // WORD + 1
+        near = (self._spans[:, 0] < start + WORD * count) & (self._spans[:, 1] >= start) & (self._beginnings < until)
+        store, time = np.full(count + 1, -1), np.full(count + 1, -1)  # the last is for all that lies outside
+        for family in (self.families[index] for index in np.flatnonzero(near)[::-1].tolist()):
+            if family.end <= time[:-1].min():
+                continue
+            is_plain = family.size == WORD and family.is_aligned and not start % WORD and family.guarded is None
+            if not is_plain or family.end >= until or len(family.members) > MAX_MARKING:
+                return self.find(addresses, np.full(len(addresses), until))
+            bases, clocks = family.last_executions()
+            for member, offset, first in zip(family.members, family.offsets, family.times, strict=True):
+                words = (bases + (offset - start)) >> 2
+                words[(words < 0) | (words >= count)] = count
+                np.maximum.at(time, words, times := clocks + first)
+                store[words[time[words] == times]] = member
+        words = (addresses - start) >> 2
+        return store[words], time[words]
 
     def starts(self, family: Family, stores: np.ndarray, env: Environment) -> np.ndarray:
         """The addresses at which these members of a family stored, under these counters."""

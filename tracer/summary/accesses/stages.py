@@ -166,7 +166,7 @@ class Stages:
             np.arange(span.start, span.stop, FLOAT_SIZE),
             during.stop if during else self._writers.schedule.end,
         )
-        writers, times = self._writers.find(addresses, np.full(len(addresses), time))
+        writers, times = self._writers.find_all(addresses, time)
         stores = np.unique(writers[(writers >= 0) & (times >= (during.start if during else 0))])
         if during:
             stores = stores[[self._data.varies(store) for store in stores.tolist()]]

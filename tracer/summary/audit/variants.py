@@ -59,7 +59,7 @@ class Variants:
         self._sources: dict[tuple[Node, frozenset[Loop], bool], tuple[np.ndarray, np.ndarray]] = {}
         self._carrying: dict[Hashable, set[Loop]] = {}
 
-        self.last, times = self._writers.find(addresses, np.full(len(addresses), until))
+        self.last, times = self._writers.find_all(addresses, until)
         finals = np.flatnonzero(np.bincount(self.last + 1)[1:]).tolist()
         self.reached = graph.reached(finals, self._cuts)
         self.motifs = {node: self._motif(node) for node in graph.nonlinear if self.reached[graph.vertices[node]]}

@@ -31,9 +31,9 @@ def simplified(make: Formulas, op: str, *args: Formula) -> Formula:
     return (_on_bits(make, op, *args) if op in INTEGER or op == "itof" else None) or make.of(op, *args)
 
 
-def idle_operand(op: str, args: list[Formula]) -> Formula | None:
-    """The operand that cannot change this result: the test between equal arms, or what a constant masks away."""
-    if op == "select" and args[1] is args[2]:
+def idle_operand(op: str, args: list[Formula], result: Formula) -> Formula | None:
+    """The operand that did not change this result: a test that chose nothing, or what a constant masks away."""
+    if op == "select" and result in args[1:]:
         return args[0]
     for value, mask in (args, args[::-1]) if op in ("and", "or") else ():
         if mask.bits is not None and mask.bits & WORD == (0 if op == "and" else WORD):

@@ -35,9 +35,10 @@ class FormulaReader:
                 todo += dag.args[:2, operand].tolist()
             elif operand:
                 operands.append(self.formula(operand))
-        if idle := idle_operand(NAMES[code], operands):
+        result = simplified(make, NAMES[code], *operands)
+        if idle := idle_operand(NAMES[code], operands, result):
             make.silenced.update(term for term, _ in idle.terms)
-        return simplified(make, NAMES[code], *operands)
+        return result
 
     def _sum(self, row: int) -> Formula:
         sums, make = self._sums, self._make

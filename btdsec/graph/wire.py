@@ -1,0 +1,53 @@
+"""A part of a graph as plain values and bytes, to pass between processes without pickling it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from btdsec.graph.ir import Tensor, in_order
+
+Rows = list[list[Any]]  # which JSON can hold
+
+
+def encoded(
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor], shared: Sequence[np.ndarray]
+) -> tuple[Rows, list[int], list[bytes]]:
+    """A row for each tensor, the numbers of the outputs, and the constants' bytes.
+
+    Both sides hold the `shared` arrays, so a constant that is a view of one is only described.
+    """
+    numbers, rows, blobs = {tensor: number for number, tensor in enumerate(inputs)}, [], list[bytes]()
+    for tensor in in_order(outputs, inputs):
+        numbers[tensor] = len(inputs) + len(rows)
+        if tensor.op != "Constant":
+            attrs = {key: np.asarray(value).tolist() for key, value in tensor.attrs.items()}
+        elif (attrs := _view(tensor.value, shared)) == {}:
+            blobs.append(tensor.value.tobytes())
+        shape, sources = [int(length) for length in tensor.shape], [numbers[x] for x in tensor.inputs]
+        rows.append([tensor.op, sources, shape, attrs, tensor.dtype.str])
+    return rows, [numbers[tensor] for tensor in outputs], blobs
+
+
+def decoded(rows: Rows, inputs: Sequence[Tensor], shared: Sequence[np.ndarray], blobs: list[bytes]) -> list[Tensor]:
+    """The inputs, and then the tensor of each row."""
+    tensors, unread = list(inputs), iter(blobs)
+    for op, sources, shape, attrs, dtype in rows:
+        if op != "Constant":
+            attrs = {key: tuple(value) if isinstance(value, list) else value for key, value in attrs.items()}
+        elif attrs:
+            attrs = {"value": np.ndarray(shape, dtype, shared[attrs["base"]].data, attrs["offset"], attrs["strides"])}
+        else:
+            attrs = {"value": np.frombuffer(next(unread), dtype).reshape(shape)}
+        tensors.append(Tensor(op, tuple(tensors[number] for number in sources), tuple(shape), attrs, np.dtype(dtype)))
+    return tensors
+
+
+def _view(value: np.ndarray, shared: Sequence[np.ndarray]) -> dict[str, Any]:
+    """Where a value lies in one of the shared arrays. Empty if it lies in none."""
+    for number, base in enumerate(shared):
+        if value.size and 0 <= (offset := value.ctypes.data - base.ctypes.data) < base.nbytes:
+            return {"base": number, "offset": offset, "strides": value.strides}
+    return {}
