@@ -61,6 +61,7 @@ class Summary:
     def __init__(self, image: Image, frame: Frame, tensors: tuple[range, ...] = ()) -> None:
         self._image, self._frame, self._inputs = image, frame, tensors
         self._carried, self._state = Spans(image.carried), set[int]()  # integers that a call reads and then changes
+        self._variants: dict[tuple[int, int, int | None], Variants] = {}
         stale: set[tuple[int, int]] = set()
         with _limited():
             for _ in range(MAX_PASSES):
@@ -142,9 +143,16 @@ class Summary:
     def variants(
         self, addresses: np.ndarray, constants: Memory, until: int | None, cuts: np.ndarray | None
     ) -> Variants:
-        with _limited():
-            find = partial(Variants, self.graph, constants, addresses, until or self.schedule.end, cuts)
-            return found if (found := find()).is_sure else find(exact=True)
+        """The variants of a tensor's elements. The last are kept for other calls, unless weights decided them."""
+        key = int(addresses[0]), len(addresses), until
+        if key not in self._variants:
+            with _limited():
+                find = partial(Variants, self.graph, constants, addresses, until or self.schedule.end, cuts)
+                found = found if (found := find()).is_sure else find(exact=True)
+            if not found.segments_read <= set(self.memory.segments):
+                return found
+            self._variants = {key: found}
+        return self._variants[key]
 
     def account_for(self, outputs: Sequence[range]) -> None:
         """Refuse whatever reaches the outputs from neither the file, its set-up nor the call's own input."""

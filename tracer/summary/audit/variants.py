@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from btdsec.tracer.errors import LimitError
+from btdsec.tracer.program import Segment
 from btdsec.tracer.summary.accesses.dependences import LINEAR, Access, Dependences, varies
 from btdsec.tracer.summary.accesses.schedule import holds, loops_of
 from btdsec.tracer.summary.audit.fixpoint import Fixpoint
@@ -31,6 +32,9 @@ MAX_KEPT = 1 << 13  # executions of one load that are followed at once, and kept
 WORD = 0xFFFF_FFFF
 TABLE = "table"  # in a motif, stands for an operand that is a different constant in each iteration
 Motif = tuple[Hashable, ...]
+_OF_RELU = frozenset(
+    [None, 0, 1, 0x7FFF_FFFF, 0x8000_0000, WORD, "fmax", "flt", "fle", "select", "choice", "bitwise", "and", "or"]
+)
 _WITH_CONSTANTS = frozenset(["flt", "fle", "feq", "fmax", "fmin", "choice", "select", "bitwise", "pow", "lt", "ltu"])
 
 
@@ -48,6 +52,7 @@ class Variants:
         exact: bool = False,
     ) -> None:
         """Unless `exact`, a load with very many executions is first followed in a sample of them: see `is_sure`."""
+        self.segments_read: set[Segment] = set()  # for the constants in motifs
         self._exact, self._has_sampled = exact, False
         self._graph, self._writers, self._schedule, self._constants = graph, graph.writers, graph.schedule, constants
         self._cuts = np.zeros(len(graph.writers.stores), bool) if cuts is None else cuts
@@ -73,8 +78,9 @@ class Variants:
 
     @property
     def is_sure(self) -> bool:
-        """False if loads were sampled and some motif has shown in no element, as the sample may have missed it."""
-        return not self._has_sampled or all(len(self.touched([motif])) for motif in {*self.motifs.values()})
+        """False if loads were sampled, and a motif that no ReLU has shows in no element: they may have missed it."""
+        unusual = (motif for motif in {*self.motifs.values()} if not _OF_RELU.issuperset(motif))
+        return not self._has_sampled or all(len(self.touched([motif])) for motif in unusual)
 
     def touched(self, motifs: Iterable[Motif]) -> np.ndarray:
         """The elements that have one of these motifs."""
@@ -91,8 +97,11 @@ class Variants:
             if (first := self.constant(arms[0])) is not None and (second := self.constant(arms[1])) is not None:
                 return np.where(np.not_equal(evaluate(condition, self._env), 0), first, second)
         access = self._graph.access_of.get(value)
-        if access is None or len(access.stores) or self._constants.segment(access.span[len(access.span) // 2]) is None:
+        if access is None or len(access.stores):
             return None
+        if (segment := self._constants.segment(access.span[len(access.span) // 2])) is None:
+            return None
+        self.segments_read.add(segment)
         bits, known = self._constants.read(np.asarray(self._address(value, self._env)), value.args[2])
         return bits if known.any() else None
 

@@ -61,10 +61,6 @@ class Formula:
         return " + ".join([*reads, *terms, *[f"{more} more"] * (more > 0), f"{self.bias:.3g}"])
 
 
-def _is_linear(term: Term) -> bool:
-    return term.op == "shared" and all(_is_linear(inner) for inner, _ in term.args[0].terms)
-
-
 def _ascending(addresses: np.ndarray, weights: np.ndarray, origins: np.ndarray) -> tuple[np.ndarray, ...]:
     """x + x becomes 2x. Terms whose weights come from memory stay apart, so that those can be located."""
     order = np.argsort(addresses, kind="stable")
@@ -119,8 +115,6 @@ class Formulas:
         merged: dict[Term, float] = {}
         for term, weight in terms:
             merged[term] = merged.get(term, 0) + weight
-            if not weight and not _is_linear(term):
-                self.silenced.add(term)
         if not all(merged.values()):  # smooth terms cancel in the Newton steps of a reciprocal
             self.silenced.update(term for term, weight in merged.items() if not weight and term.op in _TESTS)
             merged = {term: weight for term, weight in merged.items() if weight}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from btdsec.tracer.summary.formulas.dag import CONSTANT, NAMES, READ, UNKNOWN, Dag
-from btdsec.tracer.summary.formulas.formula import Formula, Formulas
+from btdsec.tracer.summary.formulas.formula import Formula, Formulas, Term
 from btdsec.tracer.summary.formulas.identities import idle_operand, simplified
 from btdsec.tracer.summary.formulas.sums import Sums
 
@@ -60,7 +60,13 @@ class FormulaReader:
                 late.append((inner.anchor, weight, -1))  # a read that an identity has uncovered
             else:
                 terms += make.as_terms(inner, weight)
+                if not weight:
+                    make.silenced.update(term for term, _ in inner.terms if not _is_linear(term))
         columns = [self._dag.payload[rows[reads]], weights[reads], sums.origins[span][reads]]
         if late:
             columns = [np.append(column, extra) for column, extra in zip(columns, zip(*late, strict=True), strict=True)]
         return make.sum(bias, terms, *columns)
+
+
+def _is_linear(term: Term) -> bool:
+    return term.op == "shared" and all(_is_linear(inner) for inner, _ in term.args[0].terms)
