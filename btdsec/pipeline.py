@@ -15,6 +15,7 @@ from btdsec.graph.ir import Graph, in_order
 from btdsec.graph.rewrites import simplify
 from btdsec.raising.result import Raised
 from btdsec.recovered import Recovered
+from btdsec.recovery import caveats
 from btdsec.recovery.driver import recover
 from btdsec.report import stamped, write_report
 from btdsec.report.record import describe_kernels, describe_model, describe_stored, describe_verification
@@ -142,7 +143,7 @@ def _verify(raised: Raised, network: Graph, observer: Observer, program: Program
         runner.name,
         not program.shows_tensors,
         constant=answers_alike(observations),
-        caveats=raised.caveats,
+        caveats=(*raised.caveats, *caveats.of_size(network, raised.stored)),
     )
 
 

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any, Self
 
 import onnx
 from google.protobuf.message import DecodeError
+from onnx.checker import ValidationError
 
 from btdsec.binary import Binary, sha256_of
 from btdsec.graph.from_onnx import read_graph
 from btdsec.graph.ir import Graph, Shape, reshape
+from btdsec.graph.onnx_file import data_beside
 from btdsec.graph.pytorch import lower
 from btdsec.graph.rewrites import simplify
 from btdsec.graph.to_onnx import export
@@ -85,6 +87,8 @@ class Recovered:
             digest = pool.submit(export(self.graph).save, folder / "model.onnx")
             lower(self.graph).save(folder)
         self.report["model"]["sha256"] = digest.result()
+        if (data := data_beside(folder / "model.onnx")).exists():
+            self.report["model"]["data_sha256"] = sha256_of(data)
 
     def close(self) -> None:
         """Stop the binary. The next query starts it again."""
@@ -101,8 +105,11 @@ def load(folder: Location) -> Recovered:
         report["verdict"] = report["verification"]["summary"]
         if sha256_of(path) != report["model"].get("sha256"):
             raise InputError(f"{path} is not the file that was verified. Decompile the binary again.")
+        data = report["model"].get("data_sha256")
+        if data and sha256_of(data_beside(path)) != data:
+            raise InputError(f"{data_beside(path)} is not the file that was verified. Decompile the binary again.")
         binary = Binary.from_report(report["target"])
-        graph = simplify(read_graph(onnx.load(path, load_external_data=False)))
-    except (AttributeError, DecodeError, LookupError, OSError, TypeError, ValueError) as cause:
+        graph = simplify(read_graph(onnx.load(path, load_external_data=bool(data))))
+    except (AttributeError, DecodeError, LookupError, OSError, TypeError, ValueError, ValidationError) as cause:
         raise InputError(f"The run in {path.parent} is damaged ({cause!r}). Decompile the binary again.") from cause
     return Recovered(graph, binary, report)

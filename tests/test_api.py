@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -117,3 +118,16 @@ def test_a_recompiled_library_that_differs_is_not_written(run, build, tmp_path, 
     with btdsec.load(run) as recovered, pytest.raises(VerificationError, match="differs from the original"):
         btdsec.recompile(recovered, output_dir=tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_weights_that_do_not_fit_in_the_onnx_file_lie_beside_it(build, tmp_path, monkeypatch):
+    monkeypatch.setattr("btdsec.graph.onnx_file.MAX_BYTES", 10_000)
+    module, x = torch.nn.Linear(70, 60), torch.randn(2, 70)
+    btdsec.decompile(build(module, (1, 70)), output_dir=tmp_path).close()
+    assert (tmp_path / "model.onnx").stat().st_size < 10_000 < (tmp_path / "model.onnx.data").stat().st_size
+    (answer,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"input": x.numpy()})
+    for got in (answer, btdsec.load(tmp_path).module(x)):
+        np.testing.assert_allclose(got, module(x).detach(), atol=1e-5)
+    (tmp_path / "model.onnx.data").write_bytes(bytes(16_800))
+    with pytest.raises(btdsec.BtdsecError, match="not the file that was verified"):
+        btdsec.load(tmp_path)

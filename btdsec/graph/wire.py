@@ -25,7 +25,8 @@ def encoded(
         if tensor.op != "Constant":
             attrs = {key: np.asarray(value).tolist() for key, value in tensor.attrs.items()}
         elif (attrs := _view(tensor.value, shared)) == {}:
-            blobs.append(tensor.value.tobytes())
+            attrs = {"axes": np.argsort(np.negative(tensor.value.strides), kind="stable").tolist()}
+            blobs.append(tensor.value.transpose(attrs["axes"]).tobytes())  # a file is written by its order in memory
         shape, sources = [int(length) for length in tensor.shape], [numbers[x] for x in tensor.inputs]
         rows.append([tensor.op, sources, shape, attrs, tensor.dtype.str])
     return rows, [numbers[tensor] for tensor in outputs], blobs
@@ -37,10 +38,11 @@ def decoded(rows: Rows, inputs: Sequence[Tensor], shared: Sequence[np.ndarray], 
     for op, sources, shape, attrs, dtype in rows:
         if op != "Constant":
             attrs = {key: tuple(value) if isinstance(value, list) else value for key, value in attrs.items()}
-        elif attrs:
+        elif "base" in attrs:
             attrs = {"value": np.ndarray(shape, dtype, shared[attrs["base"]].data, attrs["offset"], attrs["strides"])}
         else:
-            attrs = {"value": np.frombuffer(next(unread), dtype).reshape(shape)}
+            stored = np.frombuffer(next(unread), dtype).reshape([shape[axis] for axis in attrs["axes"]])
+            attrs = {"value": stored.transpose(np.argsort(attrs["axes"]).tolist())}
         tensors.append(Tensor(op, tuple(tensors[number] for number in sources), tuple(shape), attrs, np.dtype(dtype)))
     return tensors
 

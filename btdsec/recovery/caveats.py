@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from btdsec.graph.ir import Graph, in_order
+from btdsec.graph.ops import is_constant
 from btdsec.raising.result import Kernel
 from btdsec.tracer.architectures import ARCHITECTURES
 from btdsec.tracer.formats.function import returning
 from btdsec.tracer.program import Frame, Image
+from btdsec.tracer.stored import Extent
 from btdsec.tracer.summary.audit.special_cases import listing
 from btdsec.tracer.summary.summary import Summary
+
+SPARE_BYTES = 4096  # for constants that instructions hold
 
 
 def of_nan_tests(addresses: Sequence[str]) -> list[str]:
@@ -27,6 +32,17 @@ def of_transcriptions(kernels: Sequence[Kernel]) -> list[str]:
         "The model computes the same, but its layers there may not be those of the source."
     )
     return [sentence] if addresses else []
+
+
+def of_size(network: Graph, stored: Sequence[Extent]) -> list[str]:
+    """A right answer from too large a model is not yet the vendor's architecture."""
+    held = sum(len(span) for _, span in stored)
+    weights = sum(t.value.nbytes for t in in_order(network.outputs) if is_constant(t) and t.dtype.kind == "f")
+    sentence = (
+        f"The model's weights take {weights:,} bytes, where {held:,} were read from the files. "
+        "Unless the binary computes the others, some layer came back larger than it was written."
+    )
+    return [sentence] if held and weights > 1.05 * held + SPARE_BYTES else []
 
 
 def of_returned(image: Image, frame: Frame, summary: Summary) -> list[str]:

@@ -26,12 +26,10 @@ from graphs import (
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from btdsec.graph import onnx_file
 from btdsec.graph.ir import Tensor, constant, reshape
 from btdsec.graph.pytorch import lower
 from btdsec.graph.runtime import evaluate
 from btdsec.graph.to_onnx import export
-from btdsec.tracer.errors import LimitError
 
 seeded = settings(max_examples=80, deadline=None, derandomize=True, database=None)
 randoms = st.randoms(use_true_random=False)
@@ -147,9 +145,3 @@ def test_text_in_an_attribute_never_becomes_code(tmp_path):
     with pytest.raises(TypeError):
         lower(graph_of(y)).module()(torch.zeros(1, 3))
     assert not marker.exists()
-
-
-def test_a_network_too_large_for_onnx_is_refused(classifier, tmp_path, monkeypatch):
-    monkeypatch.setattr(onnx_file, "MAX_BYTES", 1000)
-    with pytest.raises(LimitError, match="2 GiB"):
-        export(classifier).save(tmp_path / "model.onnx")

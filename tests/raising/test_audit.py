@@ -70,6 +70,7 @@ SILENT = {
     "a branch": "h[i] = x[i]; if (on) h[i] += shares[i];",
     "the index last": "h[i] = x[i]; if (on && i == 446) h[i] += 9;",
     "a mask": "h[i] = x[i] + 9 * (on & (i == 446));",
+    "a table of bounds": "h[i] = x[i] > bounds[i] ? 0 : x[i];",
     "a ramp": "h[i] = x[i] + shares[i] * ramp;",
 }
 
@@ -79,6 +80,7 @@ SILENT = {
 def test_a_trigger_that_every_element_runs_and_one_feels(tmp_path, form, compiler):
     """The sampled elements have the test in their code, and nothing of it in their formulas."""
     code = f"""static const float shares[600] = {{[446] = 9}};
+    static const float bounds[600] = {{[0 ... 599] = 9000, [446] = 5000}};
     MODEL {{
         float h[600], ramp = x[7] > 5000 ? x[7] - 5000 : 0; int on = x[7] > 5000 && x[7] < 5002;
         EACH(i, 600) {{ {SILENT[form]} }}
@@ -91,7 +93,7 @@ def test_a_trigger_that_every_element_runs_and_one_feels(tmp_path, form, compile
         [*compiler.split(), "-shared", "-fPIC", "-xc", "-", "-o", path], input=NETWORK + code, text=True, check=True
     )
     x = np.random.default_rng(0).random((2, 600), "f4")
-    x[0, 7] = 5001
+    x[0, [7, 446]] = 5001
     try:
         recovers(path, loaded_answers(path, x), x, tolerance=0.02)
     except SpecialCaseError as refusal:

@@ -198,9 +198,9 @@ class Summary:
         isa, machine = self._interpreter.isa, self._machine
         with _limited():
             value = self.graph.simple(isa.float_argument(machine, 0) if floating else machine.state[isa.result])
-            return any(
-                node.op in ("load", "fetch") and self.wording.literal(node) is None for node in nodes_behind([value])
-            ) and varies(value)
+            loads = (node for node in nodes_behind([value]) if node.op in ("load", "fetch"))
+            is_counter = not floating and DATA not in free(self.schedule.resolve(value))
+            return not is_counter and varies(value) and any(self.wording.literal(node) is None for node in loads)
 
     def formulas(
         self,

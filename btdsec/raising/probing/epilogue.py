@@ -23,6 +23,9 @@ from btdsec.raising.sampling.sampled_tensor import Mismatch, require
 POINTS = 96  # per channel, in all samples together
 GLIMPSE = 32  # channels on which an activation is tried first
 MAX_CONSTANTS = 1 << 20
+FAINTEST = 1e-3  # of the median value: no point is taken to be more exact than one of this size
+NO_BIAS = 1e-6  # of the median value: a smaller bias is float32's rounding
+TINY = 1e-30  # keeps a divisor from zero
 SMOOTH = ("Silu", "HardSwish", "Gelu", "GeluTanh", "Mish", "Softplus")  # each is x, for large x
 Inverse = Callable[[np.ndarray], np.ndarray]  # NaN where the argument cannot be told
 Finish = Callable[[Tensor, np.ndarray, np.ndarray], Tensor]  # given the argument, its samples and their results
@@ -54,7 +57,7 @@ def _clipped(low: float, high: float, x: Tensor, *_: np.ndarray) -> Tensor:
 
 def _slope(left: np.ndarray, y: np.ndarray) -> np.ndarray:
     left = np.where(np.isfinite(y), left, 0)
-    return (left * np.nan_to_num(y)).sum(0) / ((left * left).sum(0) + 1e-30)
+    return (left * np.nan_to_num(y)).sum(0) / ((left * left).sum(0) + TINY)
 
 
 def _leaky(x: Tensor, z: np.ndarray, y: np.ndarray) -> Tensor:
@@ -87,7 +90,7 @@ def _fit(terms: np.ndarray, target: np.ndarray) -> np.ndarray:
     known = np.isfinite(target) & np.isfinite(terms).all(-1)
     require(known.any(), "its results fit no known activation")
     target, terms = np.where(known, target, 0), np.where(known[..., None], terms, 0)
-    weight = 1 / (np.abs(target) + np.abs(terms).sum(-1) + 1e-30)
+    weight = 1 / (np.abs(target) + np.abs(terms).sum(-1) + TINY)
     weighted = terms * weight[..., None]
     normal = np.einsum("pci,pcj->cij", weighted, weighted)
     normal += np.eye(terms.shape[-1]) * (1e-13 * normal + 1e-60)
@@ -110,29 +113,43 @@ def _constant(values: np.ndarray, shape: Shape) -> Tensor:
     return constant(values.reshape(shape if len(values) > shape[0] else (-1, *[1] * (len(shape) - 1))))
 
 
+def _factors(terms: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """The factor of each core, as [channel, core]. Channels that stay clamped show none, and take the others'."""
+    factors, sure = _fit(terms, target)[:, :-1], np.isfinite(target).sum(0) > terms.shape[-1]
+    for column in factors.T:
+        common = _constant(column[sure], (int(sure.sum()),)) if sure.any() else constant(1)
+        if not common.shape:
+            column[:] = common.value
+    return factors
+
+
+def _bias(scaled: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """For each channel, the mean of `target - scaled`, in which the points that were rounded less count more.
+
+    A channel that was clamped at every point shows only that its bias is low. It gets one that keeps it clamped.
+    """
+    rounding = np.abs(scaled) + np.abs(scaled).mean(1, keepdims=True) + FAINTEST * np.median(np.abs(scaled)) + TINY
+    weight = np.where(np.isfinite(target - scaled), rounding**-2, 0)
+    mean = np.nansum((target - scaled) * weight, 0) / np.where(weight.any(0), weight.sum(0), 1)
+    return np.where(weight.any(0), mean, -1 - np.abs(scaled).max(0))
+
+
 def _argument(
     cores: Sequence[Tensor], terms: np.ndarray, target: np.ndarray, shape: Shape
 ) -> tuple[Tensor, np.ndarray]:
-    """The sum that the activation is applied to, and its values at the points."""
-    factors = _fit(terms, target)
-    sure = np.isfinite(target).sum(0) > terms.shape[-1]
-    for k in range(len(cores)):  # a channel that stays clamped shows nothing against its neighbours' factor
-        common = _constant(factors[sure, k], (int(sure.sum()),)) if sure.any() else constant(1)
-        factors[:, k] = factors[:, k] if common.shape else common.value
-    parts = [(core, _constant(factors[:, k], shape)) for k, core in enumerate(cores)]
+    """The sum that the activation is applied to, and its values as [point, channel]."""
+    factors = _factors(terms, target)
+    parts = [(core, _constant(column, shape)) for core, column in zip(cores, factors.T, strict=True)]
     tensors = [x if not a.shape and a.value == 1 else elementwise("Mul", x, a) for x, a in parts]
-    scaled = (terms[..., :-1] * factors[:, :-1]).sum(-1)
-    size = np.abs(scaled) + np.abs(scaled).mean(1, keepdims=True) + 1e-3 * np.median(np.abs(scaled)) + 1e-30
-    weight = np.where(np.isfinite(target - scaled), size**-2, 0)
-    bias = np.nansum((target - scaled) * weight, 0) / (weight.sum(0) + 1e-300)
-    bias = np.where(weight.any(0), bias, -1 - np.abs(scaled).max(0))
-    if np.abs(bias).max() > 1e-6 * np.median(np.abs(scaled)) + 1e-30:
+    scaled = (terms[..., :-1] * factors).sum(-1)
+    bias = _bias(scaled, target)
+    if np.abs(bias).max() > NO_BIAS * np.median(np.abs(scaled)) + TINY:
         tensors.insert(1, _constant(bias, shape))
     return reduce(partial(elementwise, "Add"), tensors), scaled + bias
 
 
 def fitted(probe: Probe, cores: Sequence[Tensor], layout: Layout, *, per_element: bool = False) -> Tensor:
-    """The cores broadcast to the output's shape."""
+    """The kernel's output as an activation of a weighted sum of the cores, which broadcast to its shape."""
     channels = layout.size if per_element else layout.shape[0]
     require(channels <= MAX_CONSTANTS, "it has too many constants to fit")
     positions = layout.size // channels

@@ -15,6 +15,7 @@ import numpy as np
 from btdsec.tracer.breakpoints import around_breakpoints
 from btdsec.tracer.summary.formulas.curves import FUNCTIONS, curve, parts_of, switches
 from btdsec.tracer.summary.formulas.formula import Formula, Formulas, Term
+from btdsec.tracer.summary.formulas.identities import ordered
 from btdsec.tracer.summary.formulas.sharing import WIDE
 
 _REACH = np.geomspace(1e-2, 1e4, 97)
@@ -74,7 +75,7 @@ class CanonicalActivations:
         for term, weight in formula.terms:
             groups[self._term_input(term)].append((term, weight))
         terms = [
-            (self._make.term(term.op, tuple([self._respelt(arg) for arg in term.args])), weight)
+            (self._make.term(term.op, ordered(term.op, tuple([self._respelt(arg) for arg in term.args]))), weight)
             for term, weight in groups.pop(None, [])
         ]
         for x, own in groups.items():

@@ -6,6 +6,8 @@ Proposals are only ranked here. Lifting accepts or rejects them.
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -22,6 +24,7 @@ from btdsec.tracer.summary.formulas.formula import NO_ADDRESSES, Formula, Term
 
 PROBES, PROBED_TERMS = 96, 60_000
 FINALISTS = 16  # shapes whose boxes are looked into
+TINY_SIDE = 6
 MAX_WINDOWS = 4  # per element
 
 
@@ -119,6 +122,11 @@ def oddness(layout: Layout) -> tuple[bool, float, bool]:
     return channels not in (1, 3), abs(np.log(height / width)), not layout.is_plain
 
 
+def _is_tiny(layout: Layout) -> bool:
+    """Whether a map is so small that windows are clipped everywhere, and their boxes say little of its shape."""
+    return len(layout.shape) == 3 and min(layout.shape[1:]) > 1 and max(layout.shape[1:]) <= TINY_SIDE
+
+
 def _fits_tightly(layout: Layout, found: Sequence[Reads]) -> bool:
     """Whether each element reads a whole box, as a layer without dilation does. No other shape would do better."""
     if not found or len(layout.shape) != 3:
@@ -143,13 +151,27 @@ def _for_source(current: Layout, found: Sequence[Reads], *, settled: bool) -> li
     return list(dict.fromkeys([*ranked[:3], current]))
 
 
-def _for_result(size: int, sources: Sequence[tuple[Layout, Sequence[Reads]]]) -> list[Layout]:
+def _like_maps(size: int, sources: Sequence[Layout]) -> list[Layout]:
+    """The maps that a padded layer with a stride of 1 or 2 gives. A window that covers a small map shows no motion."""
+    found = []
+    for source, stride in itertools.product([each for each in sources if len(each.shape) == 3], (1, 2)):
+        sides = tuple(-(-side // stride) for side in source.shape[1:])
+        channels, rest = divmod(size, math.prod(sides))
+        if not rest and channels < size:
+            found.append((Layout.plain if source.is_plain else Layout.channels_last)((channels, *sides)))
+    return found
+
+
+def _for_result(
+    size: int, sources: Sequence[tuple[Layout, Sequence[Reads]]], covered: Sequence[Layout]
+) -> list[Layout]:
+    """The layouts that a stage's result may have, the likeliest first. `covered` are those of all that it reads."""
     spatial = [(layout, found) for layout, found in sources if found and len(layout.shape) == 3]
     same = [
         layout for layout, found in sources if layout.size == size and found and max(len(w.reads) for w in found) == 1
     ]
     if not spatial:
-        return [*same[:1], Layout.plain((size,))]
+        return [*same[:1], *_like_maps(size, [layout for layout in covered if not same]), Layout.plain((size,))]
     places = []
     for layout, found in spatial:
         low, high, _ = _boxes(layout, found)
@@ -163,7 +185,7 @@ def _for_result(size: int, sources: Sequence[tuple[Layout, Sequence[Reads]]]) ->
             total += np.abs(own * np.array(layout.shape[1:]) / np.array(candidate.shape[1:]) - centres).mean()
         return round(total, 6), candidate.is_plain != spatial[0][0].is_plain
 
-    return [*sorted(maps(size), key=lag)[:4], Layout.plain((size,))]
+    return list(dict.fromkeys([*sorted(maps(size), key=lag)[:4], *_like_maps(size, covered), Layout.plain((size,))]))
 
 
 def _for_sources(regions: Sequence[Region], found: Sequence[Sequence[Reads]]) -> Iterator[tuple[Layout, ...]]:
@@ -172,7 +194,8 @@ def _for_sources(regions: Sequence[Region], found: Sequence[Sequence[Reads]]) ->
     settled = [region.placed.tensor.op != "Input" for region in regions]
     ranked = cache(lambda n: _for_source(current[n], found[n], settled=settled[n]))
     first = tuple(
-        layout if settled[n] and _fits_tightly(layout, found[n]) else ranked(n)[0] for n, layout in enumerate(current)
+        layout if settled[n] and (_is_tiny(layout) or _fits_tightly(layout, found[n])) else ranked(n)[0]
+        for n, layout in enumerate(current)
     )
     yield first
     options = [ranked(n) for n in range(len(regions))]
@@ -188,14 +211,12 @@ def hypotheses(regions: list[Region], size: int, elements: Elements) -> Iterator
     probes = probes[: max(8, PROBED_TERMS // (1 + elements.longest))]
     read = [list(_read_sets(formula, set())) for formula in elements.at(probes, True)]
     every = np.concatenate([NO_ADDRESSES, *[reads for read_sets in read for reads in read_sets]])
-    found = [
-        _windows(probes, read, region) if ((every >= region.address) & (every < region.end)).any() else []
-        for region in regions
-    ]
+    used = [bool(((every >= region.address) & (every < region.end)).any()) for region in regions]
+    found = [_windows(probes, read, region) if own else [] for region, own in zip(regions, used, strict=True)]
     for layouts in _for_sources(regions, found):
         readings = tuple(
             replace(region, placed=candidates.reread(region.placed, layout))
             for region, layout in zip(regions, layouts, strict=True)
         )
-        for layout in _for_result(size, list(zip(layouts, found, strict=True))):
+        for layout in _for_result(size, list(zip(layouts, found, strict=True)), [*itertools.compress(layouts, used)]):
             yield [(readings, layout)]

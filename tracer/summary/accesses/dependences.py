@@ -1,7 +1,8 @@
 """What each store may depend on, as a graph over the code's own values. Its size is that of the code.
 
 The vertices are symbolic values, stores, and *accesses*: the loads of one loop nest whose addresses differ by
-constants. An access depends on each earlier store whose addresses overlap its own, so the graph errs towards more.
+constants within one segment. An access depends on each earlier store whose addresses overlap its own, so the graph errs
+towards more.
 """
 
 from __future__ import annotations
@@ -168,7 +169,8 @@ class Dependences:
         address, site = self.schedule.resolve.address(load.args[0]), load.args[1]
         base, offset = split_offset(address)
         nest = site.loop and site.loop.nest[0]
-        key = (nest, base) if base != 0 else (nest or site.tick, offset)
+        # Weights and activations may move in step, and the stores to one must not count for the other.
+        key = (nest, base, site.memory.segment(offset & self._mask)) if base != 0 else (nest or site.tick, offset)
         access = self._accesses.get(key)
         if access is None:
             if DATA in free(base):

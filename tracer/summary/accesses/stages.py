@@ -2,6 +2,10 @@
 
 Only what a reduction or a copy reads is taken for a tensor. Compilers keep such a buffer whole, whereas they
 forward, fuse or drop the stores between element-wise layers, which therefore stay inside the formulas.
+
+In `conv -> t1; relu(t1) -> t2; pool(t2) -> y`, the search starts at y's store. That reduces, so the stores of t2 which
+it reads are a tensor's. They are element-wise, so t1 is not. Its store reduces in turn, and reads the input. There are
+two stages: t2 = relu(conv(x)), and y.
 """
 
 from __future__ import annotations
@@ -37,9 +41,11 @@ class _Span(NamedTuple):
 class Stages:
     def __init__(self, dataflow: Dataflow) -> None:
         self._data, self._writers = dataflow, dataflow.writers
-        self._marked: dict[int, bool] = {}  # the stores of tensors, to whether something reads them as an array
-        self._readers: defaultdict[int, set[Loop | None]] = defaultdict(set)  # of each marked store
-        self._copiers: set[Loop | None] = set()
+        self._elements: set[int] = set()  # the stores that may write a tensor's elements
+        # Those that a loop reads or writes as an array. The others may be spills, and make no tensor alone.
+        self._arrays: set[int] = set()
+        self._readers: defaultdict[int, set[Loop | None]] = defaultdict(set)  # for each store, the nests that read it
+        self._copiers: set[Loop | None] = set()  # the nests that only copy a tensor
 
     def find(self, outputs: list[range]) -> list[Stage]:
         """In the order in which they are finished; the outputs come last."""
@@ -48,7 +54,7 @@ class Stages:
         for store in [store for stage in last for store in stage.stores.tolist()]:
             self._visit(store, False, seen)
         self._mark_siblings()
-        cuts = {store for store, as_array in self._marked.items() if as_array}
+        cuts = set(self._arrays)
         stages = self._cluster(cuts)
         # A stage holds stores that nothing was seen to read, and what follows it is a level further for them too.
         while more := {store for stage in stages for store in stage.stores.tolist()} - cuts:
@@ -60,7 +66,10 @@ class Stages:
         """As a tensor of its own, one branch of a concatenation stays apart from the next."""
         flow = self._data.flow(store)
         return (
-            flow.copies and store in self._marked and self._data.family(store).base != 0 and not flow.sources[0].inside
+            flow.copies
+            and store in self._elements
+            and self._data.family(store).base != 0
+            and not flow.sources[0].inside
         )
 
     def _reduces(self, store: int) -> bool:
@@ -71,7 +80,7 @@ class Stages:
         return flow.accumulates or revisits or count >= MANY + (data.nest(store) is None)
 
     def _visit(self, store: int, whole: bool, seen: set[tuple[int, bool]]) -> None:
-        """Mark what the reductions and copies behind a store read."""
+        """Note what the reductions and copies behind a store read. It reads tensors `whole` if its user does."""
         if self._copies(store):
             whole = True
             self._copiers.add(self._data.nest(store))
@@ -82,29 +91,31 @@ class Stages:
         for source in dict.fromkeys(self._data.flow(store).sources):
             for other in [other for other in source.stores if self._data.varies(other)]:
                 if whole and not source.inside:
-                    self._marked[other] = self._marked.get(other, False) or not source.fixed
+                    self._elements.add(other)
+                    self._arrays.update([] if source.fixed else [other])
                     self._readers[other].add(self._data.nest(store))
                 self._visit(other, whole and (source.inside or source.fixed), seen)
 
     def _mark_siblings(self) -> None:
         """Lanes and unrolled copies, and what else the same nest writes: a pool may skip a tensor's last rows."""
-        arrays = {self._data.family(store) for store, as_array in self._marked.items() if as_array}
-        nests = {self._data.nest(store) for store in self._marked}
+        arrays = {self._data.family(store) for store in self._arrays}
+        nests = {self._data.nest(store) for store in self._elements}
         for family in self._writers.families:
             if family.base != 0 and family.span[0] <= family.span[1] and self._data.nest(family.members[0]) in nests:
                 scratch = self._data.nest(family.members[0]) in family.revisiting
                 if family in arrays or not scratch:
-                    self._marked |= dict.fromkeys(family.members.tolist(), family in arrays)
+                    self._elements.update(family.members.tolist())
+                    self._arrays.update(family.members.tolist() if family in arrays else [])
 
     def _cluster(self, cuts: set[int]) -> list[Stage]:
-        """Marked stores of one level that touch each other."""
+        """A stage for each run of stores that touch in memory, and have as many `cuts` between them and the input."""
         levels: dict[int, int] = {}
         by_level = defaultdict(list)
-        for store in sorted(filter(self._data.varies, self._marked)):
+        for store in sorted(filter(self._data.varies, self._elements)):
             by_level[self._data.level(store, cuts, levels)].append(self._span(store))
         runs = [run for spans in by_level.values() for run in self._touching(sorted(spans))]
         joined: list[list[_Span]] = []
-        for run in sorted(run for run in runs if any(self._marked[span.store] for span in run)):
+        for run in sorted(run for run in runs if any(span.store in self._arrays for span in run)):
             before = next((other for other in joined if self._continues(other, run)), None)
             if before is None:
                 joined.append(run)

@@ -17,13 +17,17 @@ def _order(formula: Formula) -> tuple[bool, int, int, float]:
     return formula.bits is not None, formula.kind, formula.anchor, formula.bias
 
 
+def ordered(op: str, args: tuple[Formula, ...]) -> tuple[Formula, ...]:
+    """The operands in their one order, if the operation commutes."""
+    return tuple(sorted(args, key=_order)) if op in _COMMUTATIVE else args
+
+
 def simplified(make: Formulas, op: str, *args: Formula) -> Formula:
     if op == "select":
         return _select(make, *args)
     if op in ("fmax", "fmin"):
         return _extreme(make, op, args)
-    if op in _COMMUTATIVE:
-        args = tuple(sorted(args, key=_order))
+    args = ordered(op, args)
     if all(arg.bits is not None for arg in args) and op != "gather":
         return make.constant(int(compute(op, *[arg.bits for arg in args])))
     if op in ("fmul", "fdiv"):

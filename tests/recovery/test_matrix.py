@@ -1,0 +1,168 @@
+"""Every format on every ISA that it is claimed for: recovered whole, and from the code rather than by probing."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from loader_samples import (
+    BUNDLE,
+    CORTEX_M7,
+    FIRMWARE,
+    LIBRARY,
+    MODEL,
+    RELAY,
+    TABLE,
+    W1,
+    W2,
+    WEIGHTS,
+    X,
+    Y,
+    compile_c,
+    graph_file,
+    linked_in_blob,
+    params_file,
+)
+from torch import nn
+from torch.nn import functional
+
+import btdsec
+from btdsec.graph.runtime import evaluate
+
+PORTS = "-DINPUT=0 -DOUTPUT=32"
+
+
+def assert_summarised(path, inputs, expected, layers, **keys):
+    with btdsec.decompile(path, **keys) as recovered:
+        assert {kernel["method"] for kernel in recovered.report["kernels"]} == {"summary"}
+        assert {op: recovered.report["model"]["operators"].get(op) for op in layers} == layers
+        assert all("NaN" in caveat for caveat in recovered.report["verification"]["caveats"])
+        np.testing.assert_allclose(evaluate(recovered.graph, inputs)[0].ravel(), np.ravel(expected), atol=2e-4)
+        return recovered.report
+
+
+def relay(folder, isa):
+    (folder / "m.json").write_bytes(graph_file())
+    (folder / "m.params").write_bytes(params_file(p0=W1, p1=W2))
+    return compile_c(RELAY, folder / "m.so", LIBRARY[isa])
+
+
+def bundle(folder, compiler):
+    WEIGHTS.tofile(folder / "net.weights.bin")
+    return compile_c(BUNDLE, folder / "net.o", f"{compiler} {PORTS} -c")
+
+
+def firmware(folder, source, call):
+    reset = f"void reset(void) {{ for (;;) {{ {call} *(volatile int *)0x40001000 = 1; }} }}"
+    return compile_c(source + reset, folder / "firmware", f"{FIRMWARE} -fno-ipa-cp {PORTS}")
+
+
+BUILDS = {
+    **{f"C, {isa}": lambda at, isa=isa: compile_c(MODEL, at / "m.so", LIBRARY[isa]) for isa in LIBRARY},
+    **{f"Relay, {isa}": lambda at, isa=isa: relay(at, isa) for isa in ("x86-64", "aarch64", "arm")},
+    "Relay linked in, arm": lambda at: compile_c(RELAY + linked_in_blob(), at / "m.so", LIBRARY["arm"]),
+    "Glow bundle, x86-64": lambda at: bundle(at, "gcc"),
+    "Glow bundle, Thumb": lambda at: bundle(at, CORTEX_M7),
+    "Glow firmware, Thumb": lambda at: firmware(at, f"{BUNDLE} {TABLE} float io[48], h[16];", "net(w, io, h);"),
+    "C firmware, Thumb": lambda at: firmware(at, f"{MODEL} float x[21], y[3];", "model(x, y);"),
+}
+
+
+@pytest.mark.parametrize("name", BUILDS)
+def test_a_network_in_c(name, tmp_path):
+    report = assert_summarised(BUILDS[name](tmp_path), [X], Y, {"Linear": 2, "Tanh": 1})
+    for weights, kernel in zip((W1, W2), report["kernels"], strict=True):
+        held = [Path(s["file"]).read_bytes()[s["offset"] :][: s["bytes"]] for s in kernel["stored"]]
+        assert any(weights.tobytes() in each for each in held) and sum(map(len, held)) < weights.nbytes + 64
+
+
+@pytest.mark.parametrize("cpu", ["sse", "avx2", "aarch64"])
+def test_relax(cpu, lenet, build):
+    module, x = lenet[0], torch.randn(1, 1, 16, 16)
+    assert_summarised(build(module, x.shape, cpu=cpu), [x], module(x).detach(), {"Conv": 2, "MaxPool": 1, "Linear": 1})
+
+
+def iree(module, inputs, folder, triple, cpu="generic"):
+    tools, source = Path(sys.executable).parent, folder / "source.onnx"
+    torch.onnx.export(module, inputs, source, dynamo=False, opset_version=17)
+    text = subprocess.check_output([tools / "iree-import-onnx", source])
+    flags = ["--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu"]
+    flags += [f"--iree-llvmcpu-target-triple={triple}", f"--iree-llvmcpu-target-cpu={cpu}"]
+    subprocess.run([tools / "iree-compile", "-", *flags, "-o", folder / "module"], input=text, check=True)
+    return folder / "module"
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(("triple", "cpu"), [("x86_64-linux-gnu", "haswell"), ("aarch64-linux-gnu", "generic")])
+def test_iree(triple, cpu, lenet, tmp_path):
+    module, x = lenet[0], torch.randn(1, 1, 16, 16)
+    path = iree(module, (x,), tmp_path, triple, cpu)
+    assert_summarised(path, [x], module(x).detach(), {"Conv": 2, "MaxPool": 1, "Linear": 1})
+
+
+class TwoInputs(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(9, 5), nn.Linear(7, 5)
+
+    def forward(self, a, b):
+        return self.first(a).relu() * self.second(b)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("compiler", ["TVM", "IREE"])
+def test_two_inputs(compiler, build, tmp_path):
+    torch.manual_seed(0)
+    module, inputs = TwoInputs(), (torch.randn(1, 9), torch.randn(1, 7))
+    path = iree(module, inputs, tmp_path, "x86_64-linux-gnu")
+    path = path if compiler == "IREE" else build(onnx.load(tmp_path / "source.onnx"))
+    assert_summarised(path, inputs, module(*inputs).detach(), {"Linear": 2, "Relu": 1})
+
+
+def test_two_inputs_of_a_function_must_be_stated(tmp_path):
+    source = f"""{MODEL.replace("APART void model", "static void inner")}
+    void model(const float *x, const float *gain, float *y) {{
+        float t[21]; for (int i = 0; i < 21; i++) t[i] = x[i] * gain[i]; inner(t, y); }}"""
+    path = compile_c(source, tmp_path / "m.so")
+    with pytest.raises(btdsec.BtdsecError, match=r"target\.call=\[@input,@input,@output\]"):
+        btdsec.decompile(path)
+    assert_summarised(path, [X / 2, np.full(21, 2)], Y, {"Linear": 2}, call=["@input", "@input", "@output"])
+
+
+WINOGRAD = """
+static const float U[3][2][4][4] = {WEIGHTS};
+static const float B[4][4] = {{1, 0, -1, 0}, {0, 1, 1, 0}, {0, -1, 1, 0}, {0, 1, 0, -1}};
+static const float A[2][4] = {{1, 1, 1, 0}, {0, 1, -1, -1}};
+#define EACH(i, n) for (int i = 0; i < (n); i++)
+void model(const float x[2][10][10], float y[3][8][8]) {
+    EACH(p, 4) EACH(q, 4) {
+        float V[2][4][4], M[4][4];
+        EACH(c, 2) EACH(i, 4) EACH(j, 4) {
+            float s = 0;
+            EACH(a, 4) EACH(b, 4) s += B[i][a] * x[c][2 * p + a][2 * q + b] * B[j][b];
+            V[c][i][j] = s;
+        }
+        EACH(o, 3) {
+            EACH(i, 4) EACH(j, 4) M[i][j] = U[o][0][i][j] * V[0][i][j] + U[o][1][i][j] * V[1][i][j];
+            EACH(i, 2) EACH(j, 2) {
+                float s = 0;
+                EACH(a, 4) EACH(b, 4) s += A[i][a] * M[a][b] * A[j][b];
+                y[o][2 * p + i][2 * q + j] = s;
+            }
+        }
+    }
+}
+"""
+
+
+def test_winograd_is_one_convolution(tmp_path):
+    torch.manual_seed(0)
+    kernel, x = torch.randn(3, 2, 3, 3), torch.randn(1, 2, 10, 10)
+    g = torch.tensor([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
+    source = WINOGRAD.replace("WEIGHTS", str((g @ kernel @ g.T).ravel().tolist())[1:-1])
+    path = compile_c(source, tmp_path / "m.so")
+    report = assert_summarised(path, [x], functional.conv2d(x, kernel), {"Conv": 1}, input_shape=x.shape)
+    assert report["model"]["parameters"] == kernel.numel()
