@@ -22,8 +22,9 @@ from btdsec.recovery.sites import Code, KernelSite
 from btdsec.report.formula import KernelFormulas
 from btdsec.run_folder import Location
 from btdsec.tracer.architectures import thumb_bit
-from btdsec.tracer.disassembly import Disassembled, decode, sweep
+from btdsec.tracer.disassembly import Disassembled, decode, sweep, target_of
 from btdsec.tracer.errors import BtdsecError, InputError
+from btdsec.tracer.memory import is_code
 from btdsec.tracer.program import Image, Program
 from btdsec.tracer.summary.printing import Printer, formula_text
 
@@ -109,13 +110,10 @@ def _of_operators(kernel: Kernel) -> dict[str, Iterable[str]]:
 
 
 def _addresses(code: Code, program: Program) -> list[int]:
-    """Those of the kernel's instructions: for a stage, from its first loop to its last store."""
-    addresses, summary = code.summary.instructions(), code.summary
-    if program.partition == "calls" or not code.output.stores:
-        return addresses
-    stores = [summary.writers.stores[position] for position in code.output.stores]
-    marks = [store.at for store in stores] + [loop.address for store in stores for loop in store.site.nest]
-    return [address for address in addresses if min(marks) <= address <= max(marks)]
+    """Those of the kernel's instructions. A stage has its loops', or if it has none, all of its function's."""
+    stores = (code.summary.writers.stores[position] for position in code.output.stores)
+    loops = {store.site.nest[0].address for store in stores if store.site.loop}
+    return (program.partition == "stages" and code.summary.instructions(loops)) or code.summary.instructions()
 
 
 def _instructions(image: Image, entry: int, addresses: list[int] | None) -> Iterator[str]:
@@ -126,7 +124,10 @@ def _instructions(image: Image, entry: int, addresses: list[int] | None) -> Iter
         rows = (row for address in addresses for row in itertools.islice(decode(image, address, 16), 1))
     for row in rows:
         shown = row.address - thumb_bit(image.isa, row.address) - image.base
-        yield f"{shown:#x}  {row.mnemonic} {row.operands}".rstrip()
+        target, operands = target_of(row), row.operands
+        if target is not None and image.base and is_code(image, target):
+            operands = operands.replace(f"{target:#x}", f"{target - image.base:#x}")
+        yield f"{shown:#x}  {row.mnemonic} {operands}".rstrip()
 
 
 def _letter(number: int) -> str:

@@ -60,10 +60,12 @@ class Printer:
 
     def _line(self, value: Value, kind: str) -> str:
         self._left = MAX_NODES
-        text = self._value(value, kind)
-        return (
-            text[1:-1] if isinstance(simple := self._summary.graph.simple(value), Node) and simple.op in SIGNS else text
-        )
+        return self._bare(value, kind)
+
+    def _bare(self, value: Value, kind: str) -> str:
+        """A value without the brackets that it would need as an operand."""
+        text, simple = self._value(value, kind), self._summary.graph.simple(value)
+        return text[1:-1] if isinstance(simple, Node) and text.startswith("(") else text
 
     def _value(self, value: Any, kind: str) -> str:
         value, self._left = self._summary.graph.simple(value), self._left - 1
@@ -88,12 +90,14 @@ class Printer:
                 return f"{number:.7g}"
             return f"[{self._value(self._summary.schedule.resolve.address(named['address']), 'address')}]"
         if node.op == "exit":
-            return f"after({self._counter(named['loop'])}, {self._value(named['value'], kind)})"
+            return f"after({self._counter(named['loop'])}, {self._bare(named['value'], kind)})"
         texts = [
             self._value(arg, kind if own == "word" else own) if own in VALUES else str(arg)
             for _, own, arg in NODES[node.op].named(node.args)
             if own in (*VALUES, "number", "text")
         ]
+        if node.op in ("choice", "select"):
+            return f"not {texts[0]}" if node.args[1:] == (0, 1) else "({} ? {} : {})".format(*texts)
         return f"({f' {SIGNS[node.op]} '.join(texts)})" if node.op in SIGNS else f"{node.op}({', '.join(texts)})"
 
     def _number(self, number: int, kind: str) -> str:

@@ -186,9 +186,9 @@ class Summary:
         varying = [at for at in addresses.tolist() if (own := self.memory.segment(at)) and own.writable]
         return state_between_calls(varying, self._image.base) if varying else None
 
-    def instructions(self) -> list[int]:
-        """The ascending addresses of the instructions of every function that was entered."""
-        return sorted({row.address for row in self._interpreter.instructions() if row.next != row.address})
+    def instructions(self, loops: set[int] | None = None) -> list[int]:
+        """The ascending addresses of all instructions, or of those in the loops that start at some addresses."""
+        return sorted({row.address for row in self._interpreter.instructions(loops) if row.next != row.address})
 
     def nan_tests(self) -> list[str]:
         return accounting.nan_tests(self._interpreter)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Set
+from collections.abc import Container, Iterator, Set
 from typing import Any
 
 import numpy as np
@@ -199,13 +199,14 @@ class Interpreter:
         count = max(len(frame.arguments), len(self.isa.arguments))
         return [given[n] if n in given else Node("argument", "integer or pointer", n + 1) for n in range(count)]
 
-    def instructions(self) -> Iterator[Instruction]:
-        """Those of every function that was entered."""
-        todo = [item for body in self._functions.values() for item in body]
+    def instructions(self, loops: Container[int] | None = None) -> Iterator[Instruction]:
+        """Those of every function that was entered, or only of the loops that start at some addresses."""
+        todo = [(item, loops is None) for body in self._functions.values() for item in body]
         while todo:
-            if isinstance(item := todo.pop(), Cycle):
-                todo += item.body
-            else:
+            item, wanted = todo.pop()
+            if isinstance(item, Cycle):
+                todo += [(inner, wanted or item.start in (loops or ())) for inner in item.body]
+            elif wanted:
                 yield from item.instructions
 
     def where(self, address: int) -> str:
