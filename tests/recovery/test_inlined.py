@@ -162,3 +162,27 @@ def test_a_vector_that_is_filled_lane_by_lane_owes_nothing_to_its_past(tmp_path,
     x = torch.randn(2, 64, 16)
     with btdsec.decompile(binary, entry="model", input_shape=(1, 64, 16)) as recovered:
         np.testing.assert_allclose(recovered.module(x).flatten(1), x.relu()[..., ::2].sum(-1), rtol=1e-5)
+
+
+# y[j] = x[j] + x[j + 1] - x[j + 2], where an iteration may find its first one or two terms summed already.
+THREADED = """
+.intel_syntax noprefix; .globl model; .type model, @function
+model:  xor eax, eax
+first:  movss xmm0, [rdi + 4 * rax]; cmp rax, 8; jne second; addss xmm0, [rdi + 4 * rax + 4]; jmp third
+second: addss xmm0, [rdi + 4 * rax + 4]
+third:  subss xmm0, [rdi + 4 * rax + 8]; movss [rsi + 4 * rax], xmm0; add rax, 1; cmp rax, 20; je done
+        test al, 3; je first
+        movss xmm0, [rdi + 4 * rax]; test al, 1; jne second
+        addss xmm0, [rdi + 4 * rax + 4]; jmp third
+done:   ret
+"""
+
+
+def test_a_loop_whose_iterations_begin_in_mid_body_is_one_loop(tmp_path):
+    binary, x = tmp_path / "model.so", torch.randn(2, 22)
+    subprocess.run(["gcc", "-shared", "-xassembler", "-", "-o", binary], input=THREADED, text=True, check=True)
+    (loop,) = btdsec.explain(binary, 1, entry="model").parts["Loops"]
+    assert "range(20)" in loop
+    with btdsec.decompile(binary, entry="model") as recovered:
+        got = recovered.module(x.reshape(2, *recovered.input_shape[1:]))
+        np.testing.assert_allclose(got.flatten(1), x[:, :20] + x[:, 1:21] - x[:, 2:], atol=1e-5)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from btdsec.tracer.errors import LimitError
 from btdsec.tracer.isa.base import Flow, Instruction, InstructionSet
@@ -26,6 +26,12 @@ class Cycle:
     members: frozenset[int]
     body: list[Block | Cycle]  # in topological order, once the edges into `start` are cut
     stepped: frozenset[str]  # registers that an instruction in it increments
+    is_irreducible: bool = False  # it, or a cycle in it, is entered at several blocks
+    other_starts: tuple[int, ...] = ()  # at which an iteration may begin too. The edges back to them are cut as well
+
+    @property
+    def starts(self) -> tuple[int, ...]:
+        return self.start, *self.other_starts
 
 
 def _successors(instruction: Instruction) -> tuple[int, ...]:
@@ -81,13 +87,28 @@ def _components(blocks: dict[int, Block], members: frozenset[int], start: int) -
     return components[::-1]
 
 
-def _head(blocks: dict[int, Block], outer: frozenset[int], component: list[int]) -> int:
-    """Of several entries, the one that leaves the inner cycles whole, so that each keeps a counter of its own."""
+def _entries(blocks: dict[int, Block], outer: frozenset[int], component: list[int]) -> list[int]:
+    """A cycle's entries. The first leaves the inner cycles whole, so that each keeps a counter of its own."""
     members = frozenset(component)
     entries = sorted({s for node in outer - members for s in blocks[node].successors if s in members}) or component[:1]
-    if len(entries) == 1:
-        return entries[0]
-    return min(entries, key=lambda entry: sum(entry in blocks[node].successors for node in members))
+    return sorted(entries, key=lambda entry: sum(entry in blocks[node].successors for node in members))
+
+
+def _unthreaded(cycle: Cycle) -> Cycle:
+    """The cycle without the inner ones that are only its own body again.
+
+    Jump threading lets an iteration skip the tests that the last one settled, so it begins in mid-body. That looks like
+    a nest of cycles which all step the same registers, and whose trip counts have no closed form.
+    """
+    body: list[Block | Cycle] = []
+    starts: list[int] = []
+    for item in cycle.body:
+        if isinstance(item, Cycle) and item.is_irreducible and item.stepped and item.stepped == cycle.stepped:
+            body += item.body
+            starts += item.starts
+        else:
+            body.append(item)
+    return replace(cycle, body=body, other_starts=tuple(starts))
 
 
 def _nest(blocks: dict[int, Block], members: frozenset[int], start: int, depth: int) -> Iterator[Block | Cycle]:
@@ -98,10 +119,12 @@ def _nest(blocks: dict[int, Block], members: frozenset[int], start: int, depth: 
         if len(component) == 1 and (first == start or first not in blocks[first].successors):
             yield blocks[first]
             continue
-        head, inner = _head(blocks, members, component), frozenset(component)
+        (head, *others), inner = _entries(blocks, members, component), frozenset(component)
         code = [i for node in component for i in blocks[node].instructions]
         stepped = frozenset(i.steps for i in code if i.steps) - {i.sets for i in code}
-        yield Cycle(head, inner, list(_nest(blocks, inner, head, depth + 1)), stepped)
+        body = list(_nest(blocks, inner, head, depth + 1))
+        is_irreducible = bool(others) or any(isinstance(item, Cycle) and item.is_irreducible for item in body)
+        yield _unthreaded(Cycle(head, inner, body, stepped, is_irreducible))
 
 
 BEFORE_ENTRY = -2

@@ -17,9 +17,10 @@ from btdsec.tracer.symbolic.guards import Guard, as_value
 from btdsec.tracer.symbolic.loops import Loop, State
 from btdsec.tracer.symbolic.machine import Machine
 from btdsec.tracer.symbolic.memory import ENTRY_STACK, STACK, Memory
-from btdsec.tracer.symbolic.values import Node, Value, integer
+from btdsec.tracer.symbolic.values import Node, Value, apply, integer, sub
 from btdsec.tracer.symbolic.words import choice, is_wide
 
+RESUME = "resume"  # a register of our own: the number of the block at which an iteration begins
 MAX_INTERPRETED = 3_000_000  # instructions per kernel
 MAX_CALL_DEPTH = 64
 RETURNED = -1
@@ -104,14 +105,34 @@ class Interpreter:
 
     def _cycle(self, cycle: Cycle, edges: Edges) -> None:
         # Jump threading enters a loop in mid-body. That part of an iteration is peeled.
-        side = {start: edges.pop(start) for start in list(edges) if start in cycle.members and start != cycle.start}
+        side = {start: edges.pop(start) for start in list(edges) if start in cycle.members.difference(cycle.starts)}
         if side:
             for target, paths in self._run(cycle.body, defaultdict(list, side)).items():
                 edges[target].extend(paths)
-        if cycle.start in edges:
-            entry = self._merge(edges.pop(cycle.start))
+        if entry := self._arrivals(cycle, edges):
             while not self._loop(cycle, entry, edges):
                 pass
+
+    def _arrivals(self, cycle: Cycle, edges: Edges) -> Path | None:
+        """The paths that begin an iteration, as one. If they may begin at several blocks, its state says at which."""
+        paths = []
+        for number, start in enumerate(cycle.starts):
+            for state, guard in edges.pop(start, []):
+                state.update({RESUME: number} if cycle.other_starts else {})
+                paths.append((state, guard))
+        return self._merge(paths) if paths else None
+
+    def _departures(self, cycle: Cycle) -> Edges:
+        """The path from the beginning of an iteration to each block at which it may resume."""
+        edges: Edges = defaultdict(list)
+        state = self.machine.state
+        rest: Guard = True
+        for number, start in enumerate(cycle.other_starts, 1):
+            here = self.guards.of(apply("zero", sub(state[RESUME], number)))
+            edges[start].append((state.fork(), self.guards.both(rest, here)))
+            rest = self.guards.both(rest, self.guards.negate(here))
+        edges[cycle.start].append((state, rest))
+        return edges
 
     def _loop(self, cycle: Cycle, entry: Path, edges: Edges) -> bool:
         """Calls and spills need concrete pointers, so those count as invariant until the body moves one."""
@@ -121,10 +142,10 @@ class Interpreter:
         loop = machine.open(*entry, cycle.start)
         varying |= cycle.stepped
         loop.is_pointer = lambda location, value: location not in varying and self._is_pointer(location, value)
-        exits = self._run(cycle.body, defaultdict(list, {cycle.start: [(machine.state, True)]}))
+        exits = self._run(cycle.body, self._departures(cycle))
         machine.close(loop)
-        if cycle.start in exits:
-            back, repeats = self._merge(exits.pop(cycle.start))
+        if again := self._arrivals(cycle, exits):
+            back, repeats = again
             loop.back, loop.repeats = back, as_value(repeats)
             moved, checked = set(), 0
             while checked < len(loop.pinned):  # checking one pointer may pin another
@@ -144,7 +165,7 @@ class Interpreter:
 
     def _is_pointer(self, location: Any, value: Value) -> bool:
         if isinstance(location, str):
-            if not self.isa.holds_pointers(location):
+            if location == RESUME or not self.isa.holds_pointers(location):
                 return False
         elif not (type(location) is int if self.isa.address_bits == 32 else is_wide(location)):
             return False
