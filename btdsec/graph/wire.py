@@ -19,7 +19,9 @@ def encoded(
 
     Both sides hold the `shared` arrays, so a constant that is a view of one is only described.
     """
-    numbers, rows, blobs = {tensor: number for number, tensor in enumerate(inputs)}, [], list[bytes]()
+    numbers = {tensor: number for number, tensor in enumerate(inputs)}
+    rows: list[Any] = []
+    blobs: list[bytes] = []
     for tensor in in_order(outputs, inputs):
         numbers[tensor] = len(inputs) + len(rows)
         if tensor.op != "Constant":

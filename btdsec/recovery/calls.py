@@ -126,7 +126,7 @@ class Calls:
         recognisers = []
         if any(view.buffer.dtype.kind == "f" for view in (*call.inputs, *call.outputs)):
             recognisers.append(Recogniser("summary", partial(self._adopted, call, answer)))
-        if all(each.buffer.dtype == FLOAT for each in (*call.outputs, *inputs)):
+        if all(view.buffer.dtype == FLOAT for view in call.outputs) and all(p.buffer.dtype == FLOAT for p in inputs):
             recognisers.append(by_running(self._probed))
         if all(placed.buffer.dtype.kind != "f" for placed in inputs):  # an embedding's indices, or a mask
             recognisers.append(by_running(self._on_integers))

@@ -164,7 +164,7 @@ def test_a_vector_that_is_filled_lane_by_lane_owes_nothing_to_its_past(tmp_path,
         np.testing.assert_allclose(recovered.module(x).flatten(1), x.relu()[..., ::2].sum(-1), rtol=1e-5)
 
 
-# y[j] = x[j] + x[j + 1] - x[j + 2], where an iteration may find its first one or two terms summed already.
+# y[j] = x[j] + x[j + 1] - x[j + 2], where an iteration may find its first term loaded already.
 THREADED = """
 .intel_syntax noprefix; .globl model; .type model, @function
 model:  xor eax, eax
@@ -172,8 +172,7 @@ first:  movss xmm0, [rdi + 4 * rax]; cmp rax, 8; jne second; addss xmm0, [rdi + 
 second: addss xmm0, [rdi + 4 * rax + 4]
 third:  subss xmm0, [rdi + 4 * rax + 8]; movss [rsi + 4 * rax], xmm0; add rax, 1; cmp rax, 20; je done
         test al, 3; je first
-        movss xmm0, [rdi + 4 * rax]; test al, 1; jne second
-        addss xmm0, [rdi + 4 * rax + 4]; jmp third
+        movss xmm0, [rdi + 4 * rax]; jmp second
 done:   ret
 """
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import unicorn as uc
 from unicorn import arm64_const as a64
@@ -94,7 +94,7 @@ class Emulator:
         self.space, self.image, self.workspace = space, space.image, workspace
         self.convention, self.width = CONVENTIONS[self.image.isa], pointer_size(self.image.isa)
         self.library = Library(space, workspace.heap)
-        self.cpu: Any = uc.Uc(self.convention.arch, self.convention.mode)
+        self.cpu = cast(Any, uc.Uc(self.convention.arch, self.convention.mode))  # its stubs lack the controls
         self.cpu.ctl_set_cpu_model(self.convention.model)
         self.cpu.ctl_set_tcg_buffer_size(TRANSLATIONS_SIZE)
         self.worker = ThreadPoolExecutor(1)
