@@ -8,6 +8,7 @@ from loader_samples import LIBRARY
 from vendor_samples import INPUTS, NETWORK, library, loaded_answers, plain, recovers
 
 import btdsec
+from btdsec.raising import audit
 from btdsec.tracer.errors import SpecialCaseError, StateError
 from experiments import oddities
 
@@ -154,3 +155,26 @@ def test_no_planted_oddity_gives_a_wrong_model(tmp_path, seed):
 @pytest.mark.parametrize("seed", range(4))
 def test_no_clean_network_is_refused(tmp_path, seed):
     assert oddities.trial(seed, tmp_path, clean=True) == ("none", "recovered", "")
+
+
+POOL = """
+void model(const float x[4][64][64], float y[4][32][32]) {
+    for (int c = 0; c < 4; c++) for (int p = 0; p < 32; p++) for (int q = 0; q < 32; q++) {
+        float most = -3.4028234e38f;
+        for (int i = 2 * p - 1; i < 2 * p + 2; i++) for (int j = 2 * q - 1; j < 2 * q + 2; j++) {
+            float value = i >= 0 && j >= 0 ? x[c][i][j] : -3.4028234e38f;
+            most = most > value ? most : value;
+        }
+        y[c][p][q] = most;
+    }
+}
+"""
+
+
+def test_the_padding_of_a_maximum_is_no_reason_to_read_every_element(tmp_path, monkeypatch):
+    monkeypatch.setattr(audit, "LARGE", audit.TINY)
+    binary = tmp_path / "model.so"
+    command = ["aarch64-linux-gnu-gcc", "-O2", "-shared", "-fPIC", "-xc", "-", "-o", binary]
+    subprocess.run(command, input=POOL, text=True, check=True)
+    with btdsec.decompile(binary, input_shape=(1, 4, 64, 64)) as recovered:
+        assert recovered.report["model"]["operators"] == {"MaxPool": 1}

@@ -19,6 +19,7 @@ from btdsec.raising.sampling.scope import Region
 from btdsec.raising.search.explanation import Explanation
 from btdsec.tracer.summary.formulas.curves import FUNCTIONS
 from btdsec.tracer.summary.formulas.formula import NO_ADDRESSES, Formula, Term
+from btdsec.tracer.summary.formulas.identities import HUGE
 
 Part = Formula | Term
 OPS = OPERATORS | COMPARISONS | EXTREMES
@@ -70,6 +71,7 @@ def unseen(terms: Collection[Term], readings: Sequence[Elements]) -> bool:
     """Whether the terms take a constant, or test a kind of value, that no formula so far has.
 
     The activation that a pruned weight silences does not, nor a neighbour's that jump threading has put in the way.
+    Nor does a test against the extreme float with which a maximum starts.
     """
 
     def likeness(formula: Formula) -> Hashable:
@@ -79,7 +81,12 @@ def unseen(terms: Collection[Term], readings: Sequence[Elements]) -> bool:
     known = {likeness(part) for part in seen if isinstance(part, Formula)}
     steps = [*terms, *parts(arg for term in terms for arg in term.args)]
     telling = (step for step in steps if isinstance(step, Term) and step.op not in ("select", "shared"))
-    return any(likeness(arg) not in known for step in telling for arg in step.args)
+    return any(
+        likeness(arg) not in known
+        for step in telling
+        if not any(other.bits is not None and abs(other.bias) >= HUGE for other in step.args)
+        for arg in step.args
+    )
 
 
 def disagreeing(elements: Elements, offsets: np.ndarray, found: Explanation) -> np.ndarray:
