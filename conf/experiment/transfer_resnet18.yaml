@@ -6,3 +6,6 @@ defaults:
 
 data:
   limit: 64
+
+attack:
+  inputs: 16
