@@ -5,7 +5,4 @@ defaults:
   - override /demo: resnet18
 
 data:
-  limit: 64
-
-attack:
-  inputs: 16
+  limit: 24  # noise flips about a third, which are left out
