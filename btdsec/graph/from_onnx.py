@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from btdsec.graph.integer_steps import Steps
 from btdsec.graph.ir import Graph, Shape, Tensor, constant
 from btdsec.graph.ops import REDUCTIONS
 
@@ -34,11 +36,15 @@ def read_graph(model: onnx.ModelProto) -> Graph:
             raise ValueError("a weight lies in another file")
         value = numpy_helper.to_array(initializer)
         tensors[initializer.name] = constant(value, value.dtype)
-    for node in proto.node:
+    for place, node in enumerate(proto.node):
         (name,) = node.output
-        if node.op_type == "Identity" or (node.op_type == "Expand" and name not in types):
+        if node.doc_string.startswith('{"op"'):
+            tensors[name] = _read_quantised(proto, place, tensors, *types[name])
+        elif node.op_type == "Cast" and node.input[0] == f"{name}.half":
+            tensors[name] = constant(tensors[node.input[0]].value)
+        elif node.op_type == "Identity" or (node.op_type == "Expand" and name not in types):
             tensors[name] = tensors[node.input[0]]
-        elif name in types:  # the others only compute the batch size
+        elif name in types:  # the others compute the batch size, or are steps of a quantised operator
             tensors[name] = _read_node(node, tensors, *types[name])
     return Graph(tuple(tensors[port.name] for port in proto.input), tuple(tensors[port.name] for port in proto.output))
 
@@ -50,6 +56,22 @@ def _type_of(info: onnx.ValueInfoProto) -> tuple[Shape, np.dtype]:
 
 def _plain(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value.decode() if isinstance(value, bytes) else value
+
+
+def _read_quantised(
+    proto: onnx.GraphProto, place: int, tensors: dict[str, Tensor], shape: Shape, dtype: np.dtype
+) -> Tensor:
+    """The operator that a node's doc_string names, if the nodes up to it are that operator's."""
+    last = proto.node[place]
+    said = json.loads(last.doc_string)
+    inputs = tuple(tensors[x] if isinstance(x, str) else constant(x, np.dtype(np.int64)) for x in said["inputs"])
+    tensor = Tensor(said["op"], inputs, shape, {key: _plain(value) for key, value in said["attrs"].items()}, dtype)
+    steps = Steps(tensor, last.name, [str(x) for x in said["inputs"]], last.output[0])
+    steps.nodes[-1].doc_string = last.doc_string
+    same = all(np.array_equal(tensors[name].value, value) for name, value in steps.arguments.items())
+    if not same or proto.node[place + 1 - len(steps.nodes) : place + 1] != steps.nodes:
+        raise ValueError(f"the nodes of {last.name} are not the {tensor.op} that they claim to be")
+    return tensor
 
 
 def _read_node(node: onnx.NodeProto, tensors: dict[str, Tensor], shape: Shape, dtype: np.dtype) -> Tensor:

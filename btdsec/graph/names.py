@@ -17,10 +17,21 @@ _STEMS = {
     "InstanceNormalization": "norm",
     "LayerNormalization": "norm",
     "Linear": "fc",
+    "QuantConv": "conv",
+    "QuantLinear": "fc",
     "Resize": "upsample",
 }
 _ROLES = ("weight", "bias", "running_mean", "running_var")
+_OWN_ROLES = {
+    "Dequantize": ("scale", "bias"),
+    "Lookup": ("table",),
+    "Quantize": ("scale",),
+    "Rescale": ("bias", "multiplier", "shift"),
+}
 _LAYERS = (
+    *_OWN_ROLES,
+    "QuantConv",
+    "QuantLinear",
     "Conv",
     "ConvTranspose",
     "Linear",
@@ -41,7 +52,7 @@ def parameters(tensor: Tensor) -> dict[str, Tensor]:
     if is_embedding(tensor):
         return {"weight": tensor.inputs[0]}
     if tensor.op in _LAYERS and all(map(is_constant, tensor.inputs[1:])):
-        return dict(zip(_ROLES, tensor.inputs[1:], strict=False))
+        return dict(zip(_OWN_ROLES.get(tensor.op, _ROLES), tensor.inputs[1:], strict=False))
     return {}
 
 

@@ -21,7 +21,10 @@ ARITHMETIC = frozenset(
 ELEMENTWISE = ACTIVATIONS | ARITHMETIC
 REDUCTIONS = frozenset({"ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin"})
 MOVES = frozenset({"Reshape", "Transpose"})
-PRODUCTS = frozenset({"Conv", "ConvTranspose", "Linear", "MatMul"})
+PRODUCTS = frozenset({"Conv", "ConvTranspose", "Linear", "MatMul", "QuantConv", "QuantLinear"})
+QUANTISED = frozenset({"QuantConv", "QuantLinear", "Rescale", "Quantize", "Dequantize", "Lookup"})
+SCHEMES = ("double", "double_up", "single", "floor", "divide", "truncate")  # of a Rescale
+ROUNDINGS = ("even", "away", "up", "floor", "truncate")  # of a Quantize
 
 # Compilers start a maximum from the lowest finite float, or from minus infinity.
 HUGE = 1e38

@@ -22,7 +22,7 @@ class Session:
     """The graph's ONNX form, ready to run. Its inputs may be any tensors: what lies before them is left out."""
 
     def __init__(self, graph: Graph) -> None:
-        exported = export(graph)
+        exported = export(graph, narrow=False)
         ports = exported.skeleton.graph.input
         self._inputs = [(port.name, tensor) for port, tensor in zip(ports, graph.inputs, strict=True)]
         # onnxruntime copies initializers, but reads inputs where they lie.

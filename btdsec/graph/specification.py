@@ -1,6 +1,23 @@
 """The one table of the graph's operators, a check of a graph against it, and a graph as text.
 
 Operators and attributes mean what they do in ONNX's opset 20, and `runtime.evaluate` is the evaluator of them all.
+
+Quantised code works on *levels*: whole numbers in a float tensor. Its operators are not ONNX's:
+
+    QuantConv, QuantLinear  The exact sum of (x - zero_point) * (weight - weight_zero_point), plus bias. The weight is
+                int8, and the bias int32. x holds levels from `lowest` to `lowest` + 255, or without that any floats.
+    Rescale     With a = x + bias, all in int64, and then plus zero_point, within min and max:
+                  double     t = (a * multiplier + 2^30) >> 31, then t / 2^shift with ties away from zero
+                  double_up  the same with ties upwards
+                  single     a * multiplier / 2^shift with ties upwards
+                  floor      (a * multiplier) >> shift
+                  divide     a / multiplier with ties away from zero
+                  truncate   a / multiplier towards zero
+                x is rounded first, as a pool's sum is spelt mean * count. Sums of Rescales that form x are exact.
+    Quantize    round(x * scale) + zero_point, within min and max. With `divide` it is x / scale, and with `zero_first`
+                the zero point is added ahead of the rounding. Either changes the last bit, and so which way a tie goes.
+    Dequantize  (x - zero_point) * scale + bias
+    Lookup      table[x - first]
 """
 
 from __future__ import annotations
@@ -12,7 +29,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from btdsec.graph.ir import Graph, Shape, Tensor, in_order
-from btdsec.graph.ops import REDUCTIONS, is_constant, scalar
+from btdsec.graph.ops import REDUCTIONS, ROUNDINGS, SCHEMES, is_constant, scalar
 
 BOOL = np.dtype(bool)
 ShapeRule = Callable[[Tensor], bool]  # whether a tensor's shape follows from its inputs and its attributes
@@ -44,7 +61,7 @@ def _pools(t: Tensor) -> bool:
 
 def _convolves(t: Tensor) -> bool:
     (x, w, *_), groups = t.inputs, t.attrs.get("group", 1)
-    whole, split = (t, x) if t.op == "Conv" else (x, t)
+    whole, split = (t, x) if t.op != "ConvTranspose" else (x, t)
     return _keeps_rank(t) and w.shape[:2] == (whole.shape[1], split.shape[1] // groups)
 
 
@@ -72,6 +89,10 @@ def _gathers(t: Tensor) -> bool:
     return t.shape == (*table.shape[:axis], *indices.shape, *table.shape[axis + 1 :])
 
 
+def _is_dense(t: Tensor) -> bool:
+    return t.inputs[1].shape == (t.shape[-1], t.inputs[0].shape[-1])
+
+
 def _rows(
     names: str, inputs: str, has_shape: ShapeRule, attributes: str = "", result: str = "x"
 ) -> dict[str, OperatorSpecification]:
@@ -80,6 +101,7 @@ def _rows(
 
 
 _WINDOW = "strides? pads? dilations?"
+_LEVELS, _OPERANDS = "zero_point? min? max?", "zero_point? weight_zero_point? lowest?"
 OPERATORS = {
     **_rows("Input", "", lambda t: True, result="any"),
     **_rows("Constant", "", lambda t: t.shape == t.value.shape, "value", "any"),
@@ -95,7 +117,7 @@ OPERATORS = {
     **_rows("Less LessOrEqual Equal", "x y", _broadcasts, result="bool"),
     **_rows("Where", "test x y", _broadcasts),
     **_rows("Conv ConvTranspose", "x weight bias?", _convolves, f"{_WINDOW} group? output_padding?"),
-    **_rows("Linear", "x weight bias?", lambda t: t.inputs[1].shape == (t.shape[-1], t.inputs[0].shape[-1])),
+    **_rows("Linear", "x weight bias?", _is_dense),
     **_rows("MatMul", "x y", _multiplies),
     **_rows("MaxPool AveragePool", "x", _pools, f"kernel_shape {_WINDOW} ceil_mode? count_include_pad?"),
     **_rows("GlobalAveragePool GlobalMaxPool", "x", lambda t: _pools(t) and max(t.shape[2:]) == 1),
@@ -114,6 +136,12 @@ OPERATORS = {
     **_rows("Pad", "x", _pads, "pads mode? value?"),
     **_rows("Gather", "x indices", _gathers, "axis?"),
     **_rows("ChannelShuffle", "x", _keeps, "groups"),
+    **_rows("QuantConv", "x weight bias?", _convolves, f"{_WINDOW} group? {_OPERANDS}", "any"),
+    **_rows("QuantLinear", "x weight bias?", _is_dense, _OPERANDS, "any"),
+    **_rows("Rescale", "x bias multiplier shift", _broadcasts, f"scheme {_LEVELS}", "any"),
+    **_rows("Quantize", "x scale", _broadcasts, f"rounding divide? zero_first? {_LEVELS}"),
+    **_rows("Dequantize", "x scale bias?", _broadcasts, "zero_point?"),
+    **_rows("Lookup", "x table", lambda t: _keeps(t) and len(t.inputs[1].shape) == 1, "first"),
 }
 
 
@@ -133,6 +161,10 @@ def _fault(t: Tensor) -> str | None:
     needed = {name for name in row.attributes if name[-1] != "?"}
     if not needed <= t.attrs.keys() <= {name.rstrip("?") for name in row.attributes}:
         return f"has the attributes {sorted(t.attrs)}, and takes {sorted(row.attributes)}"
+    if t.attrs.get("scheme", "floor") not in SCHEMES or t.attrs.get("rounding", "floor") not in ROUNDINGS:
+        return "rounds in an unknown way"
+    if t.op == "Rescale" and not ((t.inputs[3].value >= 0) & (t.inputs[3].value < 63)).all():
+        return "has a shift outside 0 to 62"
     if row.type != "any":
         names = [name.rstrip("?*") for name in row.inputs]
         if t.dtype != (wanted := BOOL if row.type == "bool" else t.inputs[names.index(row.type)].dtype):

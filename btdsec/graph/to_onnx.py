@@ -2,33 +2,41 @@
 
 from __future__ import annotations
 
+import json
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from btdsec.graph.ir import Graph, Shape, Tensor, in_order
+from btdsec.graph.integer_steps import STEPS, Steps
+from btdsec.graph.ir import FLOAT, Graph, Shape, Tensor, in_order
 from btdsec.graph.names import name_tensors, numbered
 from btdsec.graph.onnx_file import Export, element_type
 from btdsec.graph.ops import REDUCTIONS, is_constant
+from btdsec.graph.widening import widened
 from btdsec.graph.windows import Window
 
 OPSET, IR_VERSION = 20, 9
 _INLINE_ELEMENTS = 1024
+_HALVES = (np.float16, ml_dtypes.bfloat16)
 
 
-def export(graph: Graph, *, free_batch: bool = True) -> Export:
-    writer = _Writer(graph, free_batch)
+def export(graph: Graph, *, free_batch: bool = True, narrow: bool = True) -> Export:
+    """With `narrow`, a large weight whose values all fit in 16 bits is stored in 16 bits."""
+    graph = widened(graph)
+    writer = _Writer(graph, free_batch, narrow)
     for tensor in in_order(graph.outputs, graph.inputs):
         writer.add(tensor)
     return writer.finish()
 
 
 class _Writer:
-    def __init__(self, graph: Graph, free_batch: bool) -> None:
-        self.source, self.free_batch = graph, free_batch
+    def __init__(self, graph: Graph, free_batch: bool, narrow: bool) -> None:
+        self.source, self.free_batch, self.narrow = graph, free_batch, narrow
         self.names = name_tensors(graph)
         self.batched = set(graph.inputs)
         self.proto = onnx.GraphProto(name="recovered")
@@ -63,9 +71,14 @@ class _Writer:
         return self.direct.get(tensor, self.names[tensor])
 
     def store(self, name: str, value: np.ndarray) -> str:
-        if value.size > _INLINE_ELEMENTS:
+        if name in self.stored:
+            return name
+        if self.narrow and (half := _as_half(value)) is not None:
+            stored = self.store(f"{name}.half", half)
+            self.proto.node.append(helper.make_node("Cast", [stored], [name], name, to=element_type(FLOAT)))
+        elif value.size > _INLINE_ELEMENTS:
             self.weights[name] = value
-        elif name not in self.stored:
+        else:
             self.proto.initializer.append(numpy_helper.from_array(np.asarray(value), name))
         self.stored.add(name)
         return name
@@ -76,6 +89,9 @@ class _Writer:
     def node(self, tensor: Tensor, op: str, inputs: Sequence[str], /, **attrs: Any) -> None:
         """The node that yields the tensor."""
         self.proto.node.append(helper.make_node(op, inputs, [self.ref(tensor)], self.names[tensor], **attrs))
+        self.describe(tensor)
+
+    def describe(self, tensor: Tensor) -> None:
         if tensor not in self.direct:
             self.proto.value_info.append(self._info(self.ref(tensor), tensor.shape, tensor))
 
@@ -105,12 +121,34 @@ class _Writer:
         return helper.make_tensor_value_info(name, element_type(like.dtype), ["batch", *shape[1:]] if free else shape)
 
 
+def _as_half(value: np.ndarray) -> np.ndarray | None:
+    if value.dtype != FLOAT or value.size <= _INLINE_ELEMENTS or math.prod(value.shape[1:]) == 1:
+        return None
+    with np.errstate(over="ignore"):
+        for kind in _HALVES:
+            if all(np.array_equal(part.astype(kind).astype(FLOAT), part) for part in (value.flat[:64], value)):
+                return value.astype(kind)
+    return None
+
+
 def _attributes(tensor: Tensor, *without: str) -> dict[str, Any]:
     return {key: np.asarray(value).tolist() for key, value in tensor.attrs.items() if key not in without}
 
 
 def _plain(w: _Writer, t: Tensor) -> None:
     w.node(t, t.op, [w.ref(source) for source in t.inputs], **_attributes(t))
+
+
+def _quantised(w: _Writer, t: Tensor) -> None:
+    """The last node's doc_string says which operator the nodes spell, for people and for `from_onnx`."""
+    steps = Steps(t, w.names[t], [w.names[x] if is_constant(x) else w.ref(x) for x in t.inputs], w.ref(t))
+    read = {name for node in steps.nodes for name in node.input}
+    inputs = [w.ref(x) if not is_constant(x) or w.names[x] in read else int(x.value.flat[0]) for x in t.inputs]
+    for name, value in steps.arguments.items():
+        w.store(name, value)
+    steps.nodes[-1].doc_string = json.dumps({"op": t.op, "inputs": inputs, "attrs": _attributes(t)})
+    w.proto.node.extend(steps.nodes)
+    w.describe(t)
 
 
 def _linear(w: _Writer, t: Tensor) -> None:
@@ -236,4 +274,5 @@ _SPECIAL: dict[str, Callable[[_Writer, Tensor], None]] = {
     "Silu": _silu,
     "Slice": _slice,
     **dict.fromkeys(REDUCTIONS, _reduce),
+    **dict.fromkeys(STEPS, _quantised),
 }
