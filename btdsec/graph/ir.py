@@ -15,6 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from btdsec.graph.stored import Stored
+
 FLOAT = np.dtype("float32")
 Shape = tuple[int, ...]
 
@@ -26,6 +28,7 @@ class Tensor:
     shape: Shape
     attrs: dict[str, Any] = field(default_factory=dict)
     dtype: np.dtype = FLOAT
+    stored: tuple[Stored, ...] = ()  # of a Constant that is a matrix of weights: each place that holds it
 
     @property
     def value(self) -> np.ndarray:
@@ -42,9 +45,20 @@ class Graph:
     outputs: tuple[Tensor, ...]
 
 
-def constant(value: Any, dtype: np.dtype = FLOAT) -> Tensor:
+def constant(value: Any, dtype: np.dtype = FLOAT, stored: tuple[Stored, ...] = ()) -> Tensor:
+    """Pass on `stored` from a constant whose elements stay in place, each row scaled or shifted as a whole."""
     array = np.asarray(value, dtype)
-    return Tensor("Constant", (), array.shape, {"value": array}, array.dtype)
+    return Tensor("Constant", (), array.shape, {"value": array}, array.dtype, stored)
+
+
+def reshaped_constant(tensor: Tensor, shape: Shape) -> Tensor:
+    value = tensor.value.reshape(shape)
+    return constant(value, tensor.dtype, tuple(each.moved(("reshape", value.shape)) for each in tensor.stored))
+
+
+def transposed_constant(tensor: Tensor, perm: tuple[int, ...] = (1, 0)) -> Tensor:
+    stored = tuple(each.moved(("transpose", perm)) for each in tensor.stored)
+    return constant(tensor.value.transpose(perm), tensor.dtype, stored)
 
 
 def elementwise(op: str, *inputs: Tensor, dtype: np.dtype | None = None, **attrs: Any) -> Tensor:

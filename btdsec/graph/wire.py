@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from btdsec.graph.ir import Tensor, in_order
+from btdsec.graph.stored import Stored, WeightAddresses
 
 Rows = list[list[Any]]  # which JSON can hold
 
@@ -30,23 +31,34 @@ def encoded(
             attrs = {"axes": np.argsort(np.negative(tensor.value.strides), kind="stable").tolist()}
             blobs.append(tensor.value.transpose(attrs["axes"]).tobytes())  # a file is written by its order in memory
         shape, sources = [int(length) for length in tensor.shape], [numbers[x] for x in tensor.inputs]
-        rows.append([tensor.op, sources, shape, attrs, tensor.dtype.str])
+        rows.append([tensor.op, sources, shape, attrs, tensor.dtype.str, [*map(_plain, tensor.stored)]])
     return rows, [numbers[tensor] for tensor in outputs], blobs
 
 
 def decoded(rows: Rows, inputs: Sequence[Tensor], shared: Sequence[np.ndarray], blobs: list[bytes]) -> list[Tensor]:
     """The inputs, and then the tensor of each row."""
     tensors, unread = list(inputs), iter(blobs)
-    for op, sources, shape, attrs, dtype in rows:
+    for op, sources, shape, attrs, dtype, places in rows:
         if op != "Constant":
             attrs = {key: tuple(value) if isinstance(value, list) else value for key, value in attrs.items()}
         elif "base" in attrs:
             attrs = {"value": np.ndarray(shape, dtype, shared[attrs["base"]].data, attrs["offset"], attrs["strides"])}
         else:
-            stored = np.frombuffer(next(unread), dtype).reshape([shape[axis] for axis in attrs["axes"]])
-            attrs = {"value": stored.transpose(np.argsort(attrs["axes"]).tolist())}
-        tensors.append(Tensor(op, tuple(tensors[number] for number in sources), tuple(shape), attrs, np.dtype(dtype)))
+            flat = np.frombuffer(next(unread), dtype).reshape([shape[axis] for axis in attrs["axes"]])
+            attrs = {"value": flat.transpose(np.argsort(attrs["axes"]).tolist())}
+        operands, stored = tuple(tensors[number] for number in sources), tuple(_stored(*place) for place in places)
+        tensors.append(Tensor(op, operands, tuple(shape), attrs, np.dtype(dtype), stored))
     return tensors
+
+
+def _plain(stored: Stored) -> list[Any]:
+    moves = [[kind, list(map(int, argument))] for kind, argument in stored.moves]
+    return [stored.addresses.first.tolist(), stored.addresses.relative.tolist(), moves]
+
+
+def _stored(first: list[int], relative: list[list[int]], moves: list[Any]) -> Stored:
+    addresses = WeightAddresses(np.array(first), np.array(relative))
+    return Stored(addresses, tuple((kind, tuple(argument)) for kind, argument in moves))
 
 
 def _view(value: np.ndarray, shared: Sequence[np.ndarray]) -> dict[str, Any]:

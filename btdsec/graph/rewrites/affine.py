@@ -36,9 +36,9 @@ def absorb_scale(t: Tensor, usage: Usage) -> Tensor | None:
     if not found or (scale := _per_output(*found, usage)) is None:
         return None
     layer = found[0]
-    x, _, *rest = layer.inputs
+    x, weight, *rest = layer.inputs
     bias = [constant(rest[0].value * scale)] if rest else []
-    return with_inputs(layer, x, constant(_scaled_weight(layer, scale)), *bias, *rest[1:])
+    return with_inputs(layer, x, constant(_scaled_weight(layer, scale), stored=weight.stored), *bias, *rest[1:])
 
 
 def _with_bias(x: Tensor, value: np.ndarray, usage: Usage, depth: int = 8) -> Tensor | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from btdsec.graph.ir import FLOAT, Graph, Tensor, constant, elementwise
+from btdsec.graph.ir import FLOAT, Graph, Tensor, constant, elementwise, reshaped_constant, transposed_constant
 from btdsec.graph.ops import ELEMENTWISE, HUGE, compact, is_constant, scalar, variables, with_constant
 from btdsec.graph.rewrites.engine import Usage, with_inputs
 from btdsec.graph.runtime import evaluate
@@ -25,9 +25,9 @@ def fold_constants(t: Tensor, usage: Usage) -> Tensor | None:
     if not t.inputs or variables(t) or t.op == "Unknown":
         return None
     if t.op == "Reshape":
-        return constant(t.inputs[0].value.reshape(t.shape), t.dtype)
+        return reshaped_constant(t.inputs[0], t.shape)
     if t.op == "Transpose":
-        return constant(t.inputs[0].value.transpose(t.attrs["perm"]), t.dtype)
+        return transposed_constant(t.inputs[0], t.attrs["perm"])
     return constant(evaluate(Graph((), (t,)), [])[0], t.dtype)
 
 

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from btdsec.graph.ir import Tensor, constant, reshape
+from btdsec.graph.ir import Tensor, reshape, reshaped_constant, transposed_constant
 from btdsec.graph.ops import is_constant
 from btdsec.graph.rewrites.engine import Usage, with_inputs
 from btdsec.graph.rewrites.movement import chain_of
@@ -18,7 +18,7 @@ def name_linear(t: Tensor, usage: Usage) -> Tensor | None:
     x, matrix = t.inputs
     if len(matrix.shape) < 2 or math.prod(matrix.shape[:-2]) > 1:
         return None
-    weight = constant(matrix.value.reshape(matrix.shape[-2:]).T)
+    weight = transposed_constant(reshaped_constant(matrix, matrix.shape[-2:]))
     if math.prod(x.shape[:-1]) == 1:
         x = reshape(x, (1, x.shape[-1]))
     return reshape(Tensor("Linear", (x, weight), (*x.shape[:-1], weight.shape[0])), t.shape)
@@ -30,13 +30,13 @@ def absorb_order(t: Tensor, usage: Usage) -> Tensor | None:
     if not any(move.op == "Transpose" for move in chain):
         return None
     _, weight, *bias = t.inputs
-    columns = weight.value
+    columns = weight
     for move in reversed(chain):
-        columns = columns.reshape(-1, *move.shape[1:])
+        columns = reshaped_constant(columns, (-1, *move.shape[1:]))
         if move.op == "Transpose":
-            columns = columns.transpose(np.argsort(move.attrs["perm"]))
+            columns = transposed_constant(columns, tuple(np.argsort(move.attrs["perm"]).tolist()))
     flat = reshape(chain[0].inputs[0], t.inputs[0].shape)
-    return with_inputs(t, flat, constant(columns.reshape(weight.shape)), *bias)
+    return with_inputs(t, flat, reshaped_constant(columns, weight.shape), *bias)
 
 
 RULES = (name_linear, absorb_order)

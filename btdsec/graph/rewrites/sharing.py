@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,21 +18,32 @@ _ROUNDING = 2e-6
 
 def share_equal(graph: Graph) -> Graph:
     """Common subexpressions."""
-    seen: dict[Hashable, list[Tensor]] = defaultdict(list)
-    new: dict[Tensor, Tensor] = {}
-    for old in in_order(graph.outputs):
-        tensor = with_inputs(old, *(new[source] for source in old.inputs))
-        alike = seen[_key(tensor)]
-        twins = (other for other in alike if not is_constant(other) or np.array_equal(other.value, tensor.value))
-        new[old] = next(twins, tensor)
-        if new[old] is tensor:
-            alike.append(tensor)
+    order, seen = in_order(graph.outputs), dict[Hashable, Tensor]()
+    new = _shared_constants(list(filter(is_constant, order)))
+    for old in order:
+        if old not in new:
+            tensor = with_inputs(old, *(new[source] for source in old.inputs))
+            new[old] = seen.setdefault(_key(tensor), tensor)
     return Graph(graph.inputs, tuple(new[output] for output in graph.outputs))
 
 
+def _shared_constants(constants: list[Tensor]) -> dict[Tensor, Tensor]:
+    """One tensor for each set of equal constants. It is stored wherever any of them is."""
+    alike: dict[Hashable, list[list[Tensor]]] = defaultdict(list)
+    for tensor in constants:
+        sets = alike[tensor.shape, tensor.dtype, tensor.value.flat[:64].tobytes()]
+        if twins := next((own for own in sets if np.array_equal(own[0].value, tensor.value)), None):
+            twins.append(tensor)
+        else:
+            sets.append([tensor])
+    new: dict[Tensor, Tensor] = {}
+    for twins in (own for sets in alike.values() for own in sets):
+        stored = tuple(dict.fromkeys(place for twin in twins for place in twin.stored))
+        new |= dict.fromkeys(twins, twins[0] if stored == twins[0].stored else replace(twins[0], stored=stored))
+    return new
+
+
 def _key(tensor: Tensor) -> Hashable:
-    if is_constant(tensor):
-        return tensor.shape, tensor.dtype, tensor.value.flat[:64].tobytes()
     if not tensor.inputs or tensor.op == "Unknown":
         return tensor
     inputs = frozenset(tensor.inputs) if tensor.op in ("Add", "Mul", "Max", "Min") else tensor.inputs

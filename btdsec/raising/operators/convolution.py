@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from btdsec.graph.ir import Shape, Tensor, constant
+from btdsec.graph.ir import Shape, Tensor, reshaped_constant, transposed_constant
 from btdsec.raising.operators import weights, windows
 from btdsec.raising.operators.views import sliced
 from btdsec.raising.operators.windows import AxisWindow
@@ -82,7 +82,7 @@ def _kernel(
     picks: dict[int, np.ndarray],
     taps: Taps,
     constants: Memory,
-) -> np.ndarray:
+) -> Tensor:
     channels, width, base = reduction.shape[0], reduction.source_shape[0] // groups, reduction.sampled.base
     sizes = [window.size for window in geometry]
     column = partial(_column, reduction, geometry, groups)
@@ -92,13 +92,13 @@ def _kernel(
     sharing.row(taps)
     cover = [along(position, {0: np.arange(channels)}) for position in _cover(geometry, base, picks)]
     matrix = weights.matrix(reduction, sharing, cover, int(base[0]), constants)
-    sharing.check(taps, matrix[base[0]])
-    return matrix.reshape(channels, width, *sizes)
+    sharing.check(taps, matrix.value[base[0]])
+    return reshaped_constant(matrix, (channels, width, *sizes))
 
 
-def forward(x: Tensor, shape: Shape, geometry: tuple[AxisWindow, ...], groups: int, kernel: np.ndarray) -> Tensor:
+def forward(x: Tensor, shape: Shape, geometry: tuple[AxisWindow, ...], groups: int, kernel: Tensor) -> Tensor:
     attrs = {**windows.attributes(geometry), "group": groups}
-    return Tensor("Conv", (cropped(x, geometry), constant(kernel)), (1, *shape), attrs)
+    return Tensor("Conv", (cropped(x, geometry), kernel), (1, *shape), attrs)
 
 
 def cropped(x: Tensor, geometry: tuple[AxisWindow, ...]) -> Tensor:
@@ -109,13 +109,14 @@ def cropped(x: Tensor, geometry: tuple[AxisWindow, ...]) -> Tensor:
     return x
 
 
-def _transposed(x: Tensor, shape: Shape, geometry: tuple[AxisWindow, ...], groups: int, kernel: np.ndarray) -> Tensor:
+def _transposed(x: Tensor, shape: Shape, geometry: tuple[AxisWindow, ...], groups: int, kernel: Tensor) -> Tensor:
     require(all(w.before >= 0 and w.after - w.overhang < w.stride for w in geometry), "some outputs have no inputs")
-    by_group = kernel.reshape(groups, -1, *kernel.shape[1:]).swapaxes(1, 2)
+    by_group = reshaped_constant(kernel, (groups, -1, *kernel.shape[1:]))
+    by_group = transposed_constant(by_group, (0, 2, 1, *range(3, len(by_group.shape))))
     attrs = {
         **windows.attributes(geometry),
         "group": groups,
         "output_padding": tuple(w.after - w.overhang for w in geometry),
     }
-    weight = constant(by_group.reshape(-1, *by_group.shape[2:]))
+    weight = reshaped_constant(by_group, (-1, *by_group.shape[2:]))
     return Tensor("ConvTranspose", (x, weight), (1, *shape), attrs)

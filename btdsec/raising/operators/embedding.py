@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from btdsec.graph.ir import Tensor, constant
+from btdsec.graph.stored import Stored, WeightAddresses
 from btdsec.raising.operators.integers import tabulated
 from btdsec.raising.operators.views import INDEX, arranged, view_of
 from btdsec.raising.sampling.sampled_tensor import Mismatch, Sampled, require
@@ -39,5 +40,8 @@ def embedding(sampled: Sampled[Term], scope: Scope) -> Tensor:
     indices = arranged(tokens, range(len(token_axes)), tuple(sampled.shape[axis] for axis in token_axes))
     if indices.dtype != INDEX:
         indices = Tensor("Cast", (indices,), indices.shape, {}, INDEX)
-    looked_up = Tensor("Gather", (constant(matrix), indices), (*indices.shape, len(columns)), {"axis": 0})
+    stored = Stored(WeightAddresses(columns[0] + np.arange(rows) * stride, columns[None] - columns[0]))
+    looked_up = Tensor(
+        "Gather", (constant(matrix, stored=(stored,)), indices), (*indices.shape, len(columns)), {"axis": 0}
+    )
     return arranged(looked_up, [*token_axes, *own], sampled.shape)

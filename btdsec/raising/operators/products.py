@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from btdsec.graph.ir import Shape, Tensor, constant, reshape
+from btdsec.graph.ir import Shape, Tensor, reshape, transposed_constant
 from btdsec.raising.operators import weights
 from btdsec.raising.operators.views import arranged, view
 from btdsec.raising.sampling.sampled_tensor import along, extended, flat, require, thinned
@@ -76,7 +76,7 @@ def dense(reduction: Reduction, constants: Memory) -> Tensor:
     cover = [along(base, {axis: np.arange(shape[axis]) for axis in own})]
     matrix = weights.matrix(reduction, sharing, cover, int(flat(base[own], features)), constants)
     x = operand.tensor([*operand.axes, None], pattern)
-    product = Tensor("MatMul", (x, constant(matrix.T)), (*x.shape[:-1], len(matrix)))
+    product = Tensor("MatMul", (x, transposed_constant(matrix)), (*x.shape[:-1], sharing.rows))
     return arranged(product, [*operand.axes, *own], shape)
 
 

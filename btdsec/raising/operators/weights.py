@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from btdsec.graph.ir import Tensor, constant
+from btdsec.graph.stored import Stored, WeightAddresses
 from btdsec.raising.sampling.sampled_tensor import Mismatch, close, require
 from btdsec.raising.sampling.taps import Reduction, Taps
 from btdsec.tracer.symbolic.arithmetic import FLOAT_SIZE, to_float
@@ -44,33 +46,39 @@ class Sharing:
         return row
 
 
-def matrix(reduction: Reduction, sharing: Sharing, cover: list[np.ndarray], base: int, constants: Memory) -> np.ndarray:
-    """`cover` has, for each of some positions that together use every column, the points of all rows there."""
+def matrix(reduction: Reduction, sharing: Sharing, cover: list[np.ndarray], base: int, constants: Memory) -> Tensor:
+    """The constant of shape (rows, width), which knows where it is stored.
+
+    `cover` has, for each of some positions that together use every column, the points of all rows there.
+    """
     if sharing.rows * sharing.width >= BY_VALUE_BELOW:
         with suppress(Mismatch):
             return _checked(reduction, sharing, _by_address(reduction, sharing, cover, base, constants))
     return _checked(reduction, sharing, _by_value(reduction, sharing, cover))
 
 
-def _checked(reduction: Reduction, sharing: Sharing, weights: np.ndarray) -> np.ndarray:
+def _checked(reduction: Reduction, sharing: Sharing, weights: Tensor) -> Tensor:
     others = reduction.sampled.spot_checks()
-    sharing.check(reduction.at(others), weights[sharing.row_of(others)])
+    sharing.check(reduction.at(others), weights.value[sharing.row_of(others)])
     return weights
 
 
-def _by_value(reduction: Reduction, sharing: Sharing, cover: list[np.ndarray]) -> np.ndarray:
+def _by_value(reduction: Reduction, sharing: Sharing, cover: list[np.ndarray]) -> Tensor:
     weights = np.zeros((sharing.rows, sharing.width), np.float32)
+    origins = np.full(weights.shape, -1)
     step = max(CHUNK // 8 // sharing.width, 1)
     for points in cover:
         used = sharing.used(points[:1])[0]
         for start in range(0, sharing.rows, step):
-            weights[start : start + step, used] = sharing.values(reduction.at(points[start : start + step]))[:, used]
-    return weights
+            taps = reduction.at(points[start : start + step])
+            weights[start : start + step, used] = sharing.values(taps)[:, used]
+            origins[start + taps.owner, sharing.column(taps)] = taps.origin
+    return constant(weights, stored=(Stored(WeightAddresses.of(origins)),) if origins.min() >= 0 else ())
 
 
 def _by_address(
     reduction: Reduction, sharing: Sharing, cover: list[np.ndarray], base: int, constants: Memory
-) -> np.ndarray:
+) -> Tensor:
     """Whatever the packing, a weight lies at first[row] + relative[column]."""
     whole, some = reduction.at(np.array([points[base] for points in cover])), reduction.at(cover[0], deep=False)
     require(min(whole.origin.min(), some.origin.min()) >= 0, "its weights are computed")
@@ -86,7 +94,7 @@ def _by_address(
     scale = np.divide(np.bincount(some.owner, stored * some.weight), energy, np.ones(len(energy)), where=energy > 0)
     if not close(scale, 1, 1e-7).all():
         weights = weights * scale[:, None].astype(np.float32)
-    return weights
+    return constant(weights, stored=(Stored(WeightAddresses(first + relative[0], relative[None] - relative[0])),))
 
 
 def _read(constants: Memory, first: np.ndarray, relative: np.ndarray) -> np.ndarray:

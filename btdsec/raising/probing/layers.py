@@ -63,7 +63,7 @@ def _sliding(response: Response, found: Geometry) -> Iterator[_Core]:
     if response.is_linear:
         kernel = weights.kernel(response, found)
         require(np.count_nonzero(kernel) > len(kernel) or not response.probe.through_copies, "it is element-wise")
-        tensor = convolution.forward(x, shape, found.windows, found.groups, kernel)
+        tensor = convolution.forward(x, shape, found.windows, found.groups, constant(kernel))
         yield _Core(tensor, found.result, response.source, found.source)
 
 

@@ -105,10 +105,9 @@ class _Precedent:
             return None
         new = {old.placed.tensor: own.placed.tensor for old, own in zip(self.found.regions, read, strict=True)}
         for step in self._steps:
-            if step in derived:
-                new[step] = derived[step].applied(arguments.constants, step)
-            else:
-                new[step] = replace(step, inputs=tuple(new[source] for source in step.inputs))
+            own = derived[step].applied(arguments.constants, step) if step in derived else step
+            stored = tuple(place.in_another_call() for place in step.stored)  # the two calls share their frame
+            new[step] = replace(own, inputs=tuple(new[source] for source in step.inputs), stored=stored)
         return self.found._replace(tensor=new[self.found.tensor], regions=read)
 
 
