@@ -12,9 +12,9 @@ from dataclasses import replace
 import numpy as np
 
 from btdsec.tracer.errors import StateError
-from btdsec.tracer.formats.function.signature import Signature
+from btdsec.tracer.formats.function.ports import Signature
 from btdsec.tracer.memory import PAGE, changed_words, spans_of
-from btdsec.tracer.noise import noise
+from btdsec.tracer.formats.function.elements import sample
 from btdsec.tracer.program import Image
 from btdsec.tracer.runners.rehearsal import Rehearsal
 
@@ -23,23 +23,20 @@ REFUSAL = "No function of one input describes it. Assess an entry that keeps no 
 
 def _answer(rehearsal: Rehearsal, signature: Signature, seed: int) -> list[np.ndarray]:
     for number, (span, dtype) in enumerate(zip(signature.inputs, signature.dtypes, strict=False)):
-        values = rehearsal.space.view(span.start, len(span) & -4).view(np.float32)
-        values[:] = noise(len(values), seed + 4 * number) if dtype.kind == "f" else 0
+        rehearsal.space.write(span.start, sample(dtype, len(span), np.random.default_rng([seed, number])))
     rehearsal.call(signature.step)
-    return [rehearsal.space.view(span.start, len(span)).view(np.float32).copy() for span in signature.outputs]
-
-
-def _rehearsal(image: Image, signature: Signature) -> Rehearsal:
-    spans = (*signature.inputs, *signature.outputs, *signature.scratch)
-    return Rehearsal(image, [signature.entry], [range(span.start, span.stop + PAGE) for span in spans])
+    return [
+        rehearsal.space.view(span.start, len(span)).view(signature.output_dtype(index)).copy()
+        for index, span in enumerate(signature.outputs)
+    ]
 
 
 def after_first_call(image: Image, signature: Signature) -> tuple[Image, np.ndarray]:
     """The image as later calls find it, and the addresses of the words that a call changed."""
-    with _rehearsal(image, signature) as rehearsal:
+    with signature.rehearsal(image) as rehearsal:
         _answer(rehearsal, signature, 2)
         other = rehearsal.snapshot()
-    with _rehearsal(image, signature) as rehearsal:
+    with signature.rehearsal(image) as rehearsal:
         first, warm = _answer(rehearsal, signature, 1), rehearsal.snapshot()
         changed, varying = changed_words(image, warm), changed_words(other, warm)
         if not len(np.setdiff1d(changed, varying, assume_unique=True)):
@@ -54,6 +51,6 @@ def after_first_call(image: Image, signature: Signature) -> tuple[Image, np.ndar
 
 def is_new_output(image: Image, signature: Signature) -> bool:
     """Whether the last output, which is the returned float, varies and is not just one of the others."""
-    with _rehearsal(image, signature) as rehearsal:
+    with signature.rehearsal(image) as rehearsal:
         answers = [np.concatenate(_answer(rehearsal, signature, seed)) for seed in range(1, 4)]
     return len({answer[-1] for answer in answers}) > 1 and not all(answer[-1] in answer[:-1] for answer in answers)

@@ -17,7 +17,8 @@ from btdsec.tracer.formats.function.calling import Arguments
 from btdsec.tracer.formats.function.first_call import after_first_call, is_new_output
 from btdsec.tracer.formats.function.returning import returns_float
 from btdsec.tracer.formats.function.routines import with_routines
-from btdsec.tracer.formats.function.signature import Signature, signature_of
+from btdsec.tracer.formats.function.signature import signature_of
+from btdsec.tracer.formats.function.ports import Signature
 from btdsec.tracer.formats.function.survey import ALIGNMENT
 from btdsec.tracer.formats.quantised import refuse_quantised_code
 from btdsec.tracer.formats.tensors import FLOAT, checked_shape
@@ -59,7 +60,8 @@ def program_of(elf: Elf, target: Target, format: str, image: Image, signature: S
         View(Buffer(size if shape is None else math.prod(shape), dtype), shape),
         *(View(Buffer(-(-len(span) // own.itemsize), own)) for span, own in others),
     )
-    outputs = tuple(View(Buffer(len(span) // 4, FLOAT)) for span in signature.outputs)
+    kinds = map(signature.output_dtype, range(len(signature.outputs)))
+    outputs = tuple(View(Buffer(len(span) // own.itemsize, own)) for span, own in zip(signature.outputs, kinds, strict=True))
     memory = tuple(zeros(span.start, align(len(span) + ALIGNMENT, PAGE)) for span in signature.scratch)
     addresses = tuple(span.start for span in (*signature.inputs, *signature.outputs))
     frame = Frame(signature.entry, signature.arguments, addresses, memory, floats=signature.floats,

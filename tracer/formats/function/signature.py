@@ -1,4 +1,4 @@
-"""How to call a function of pointers, and where its tensors then lie."""
+"""Learns the signature of a function of pointers from a survey of it."""
 
 from __future__ import annotations
 
@@ -10,31 +10,12 @@ import numpy as np
 from btdsec.tracer.disassembly import explore
 from btdsec.tracer.errors import InputError, UnsupportedError
 from btdsec.tracer.formats.function.calling import INPUT, OUTPUT, Arguments
+from btdsec.tracer.formats.function.elements import typed
+from btdsec.tracer.formats.function.ports import Signature
 from btdsec.tracer.formats.function.survey import Survey, Use
 from btdsec.tracer.formats.tensors import FLOAT
 from btdsec.tracer.program import Image
 from btdsec.tracer.runners.machine import Invocation
-
-
-@dataclass(frozen=True)
-class Signature:
-    entry: int
-    arguments: tuple[int, ...]
-    inputs: list[range]
-    outputs: list[range]
-    scratch: list[range]
-    dtypes: tuple[np.dtype, ...] = (FLOAT,)  # of what lies behind each pointer that is read
-    stated_inputs: int = 1  # a further pointer that is read may as well be weights, unless the user calls it an input
-    shared: bool = False  # inputs and outputs lie behind one pointer, as in a Glow bundle
-    floats: tuple[np.floating, ...] = ()
-    unused: tuple[int, ...] = ()  # the positions of the pointers that it was given and never followed
-    spare: int = 0  # an address that is free for a returned float
-    result: int = 0  # that address, if the float is an output
-    writes_statics: bool = True
-
-    @property
-    def step(self) -> Invocation:
-        return Invocation.of(self.entry, self.arguments, self.floats, self.result)
 
 
 def _placed(use: Use, spans: list[range]) -> list[range]:
@@ -67,7 +48,7 @@ def signature_of(image: Image, entry: int, arguments: Arguments) -> Signature:
             fault = f"does not read every {INPUT}" if unread else fault
             raise InputError(f"The function at {entry - image.base:#x} {fault}. Check the arguments in target.call.")
         sinks = sinks or mixed
-    return Signature(
+    signature = Signature(
         entry,
         survey.arguments,
         inputs=[span for use in sources for span in _placed(use, use.read)],
@@ -81,3 +62,7 @@ def signature_of(image: Image, entry: int, arguments: Arguments) -> Signature:
         spare=survey.spare,
         writes_statics=writes_statics,
     )
+    if not (signature.inputs and signature.outputs) or all(use.steady for use in sinks):
+        return signature
+    with signature.rehearsal(image) as rehearsal:
+        return typed(rehearsal, signature)

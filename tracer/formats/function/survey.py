@@ -11,6 +11,7 @@ import unicorn as uc
 from btdsec.tracer import limits
 from btdsec.tracer.architectures import ARCHITECTURES
 from btdsec.tracer.formats.function.calling import Arguments
+from btdsec.tracer.formats.function.elements import alike, could_be_floats
 from btdsec.tracer.memory import PAGE, AddressSpace, align
 from btdsec.tracer.program import Image
 from btdsec.tracer.runners.choice import Engine
@@ -29,6 +30,7 @@ class Use:
     read: list[range]  # and not written: one span for each stretch between written ones
     written: list[range]
     dtype: np.dtype
+    steady: bool  # what is written looks like floats, and is the same for zeros as for floats near zero
 
 
 def canaries(area: int, size: int) -> np.ndarray:
@@ -71,10 +73,11 @@ class Survey:
 
     def uses(self) -> dict[int, Use]:
         written = self._written()
+        steady = {i: self._is_steady(i, spans) for i, spans in written.items()}
         unwritten = {i: gaps(spans, self.size) for i, spans in written.items()}
         read = self._watched(unwritten) if isinstance(self.machine, Emulator) else self._fenced(written, unwritten)
         dtypes = {0: self.indices}
-        return {i: Use(at, read[i], written[i], dtypes.get(i) or np.dtype("f4")) for i, at in self.areas.items()}
+        return {i: Use(at, read[i], written[i], dtypes.get(i) or np.dtype("f4"), steady[i]) for i, at in self.areas.items()}
 
     def wrote_statics(self) -> bool:
         segments = (segment for segment in self.space.image.segments if segment.writable)
@@ -105,6 +108,7 @@ class Survey:
         """Areas are sparse, so a first run on zeros shows which pages are in use at all."""
         self._run()
         sizes = {i: self.space.touched(address, self.size) for i, address in self.areas.items()}
+        self.from_zeros = {i: self.space.view(self.areas[i], size).copy() for i, size in sizes.items()}
         for i, size in sizes.items():
             self._words(i, size)[:] = canaries(i, size)
         if not self._survives() and 0 in sizes:
@@ -118,6 +122,11 @@ class Survey:
             i: [] if self.indices and not i else runs(self._words(i, size) != canaries(i, size))
             for i, size in sizes.items()
         }
+
+    def _is_steady(self, index: int, written: list[range]) -> bool:
+        before, now = self.from_zeros[index], self.space.view(self.areas[index], self.sizes[index])
+        pairs = [(before[span.start : span.stop], now[span.start : span.stop]) for span in written[:8]]
+        return all(could_be_floats(a) and alike(a, b) for a, b in pairs)
 
     def _watched(self, unwritten: dict[int, list[range]]) -> dict[int, list[range]]:
         assert isinstance(self.machine, Emulator)
@@ -140,7 +149,7 @@ class Survey:
         self.machine.cpu.ctl_flush_tb()
         self._run()
         return {
-            i: [span[: align(end, 4)] for span in spans if (end := ends[self.areas[i] + span.start])]
+            i: [span[:end] for span in spans if (end := ends[self.areas[i] + span.start])]
             for i, spans in unwritten.items()
         }
 
@@ -158,7 +167,7 @@ class Survey:
         low = max(high - PAGE, least)
         if self._survives({index: end - low}):  # the rest is not read, or the host's pages are huge
             low, high = least, low
-        for unit in (ALIGNMENT, 4):  # aligned steps first, in case the code needs an aligned pointer
+        for unit in (ALIGNMENT, 4, 1):  # aligned steps first, in case the code needs an aligned pointer
             while high - low > unit:
                 middle = align((low + high) // 2, unit)
                 low, high = (low, middle) if self._survives({index: end - middle}) else (middle, high)

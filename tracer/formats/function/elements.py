@@ -1,0 +1,174 @@
+"""The type of each port's elements, from how the function answers chosen inputs.
+
+Loads and stores do not tell: integer code moves four bytes as one word, and memcpy hides the rest. Behaviour does.
+Floats near zero are all alike to a network, though their bytes differ wildly. And a network is nearly continuous, so
+its answer jumps only where a byte wraps around: from 0x7F to 0x80 if it is signed, from 0xFF to 0x00 if not.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from btdsec.tracer.formats.function.ports import Signature
+from btdsec.tracer.formats.tensors import FLOAT
+from btdsec.tracer.runners.rehearsal import Rehearsal
+
+INT8, UINT8, INT32 = np.dtype(np.int8), np.dtype(np.uint8), np.dtype(np.int32)
+LARGEST, LEAST = 2.0**40, 2.0**-30  # of a float32 result; bytes that are read as floats seldom stay between them
+PAIRS = 4  # of neighbouring inputs
+
+
+def as_floats(data: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return data[: len(data) & -4].view(FLOAT).astype(np.float64)
+
+
+def could_be_floats(data: np.ndarray) -> bool:
+    return len(data) % 4 == 0 and LEAST < np.abs(as_floats(data)).max(initial=0) < LARGEST
+
+
+def alike(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether two results are the same bytes, or the same floats but for rounding."""
+    a, b = as_floats(first), as_floats(second)
+    close = could_be_floats(first) and np.abs(a - b).max() <= 1e-4 * np.abs(a).max()
+    return bool(close or np.array_equal(first, second))
+
+
+def sample(dtype: np.dtype, size: int, rng: np.random.Generator) -> np.ndarray:
+    """The bytes of an ordinary input. Indices are zero, which any table has."""
+    if dtype.itemsize == 1:
+        values = (rng.normal(rng.normal(0, 20), 45, size)).clip(-127, 126).astype(INT8).view(UINT8)
+        return values ^ np.uint8(0x80 * (dtype == UINT8))
+    if dtype != FLOAT:
+        return np.zeros(size, UINT8)
+    return rng.standard_normal(-(-size // 4), np.float32).view(UINT8)[:size]
+
+
+def _neighbour(data: np.ndarray, dtype: np.dtype, rng: np.random.Generator) -> np.ndarray:
+    if dtype.itemsize == 1:
+        return (data.view(dtype) + rng.integers(-8, 9, len(data))).clip(*_ends(dtype)).astype(dtype).view(UINT8)
+    if dtype != FLOAT:
+        return data
+    return (data.view(FLOAT) + rng.standard_normal(len(data) // 4, np.float32) / 8).view(UINT8)
+
+
+def _ends(dtype: np.dtype) -> tuple[int, int]:
+    return (-128, 127) if dtype == INT8 else (0, 255)
+
+
+def _distance(first: np.ndarray, second: np.ndarray) -> float:
+    """Between two results of unknown type."""
+    if could_be_floats(first) and could_be_floats(second):
+        return float(np.abs(as_floats(first) - as_floats(second)).sum())
+    return float(np.abs((first - second).view(INT8).astype(int)).sum())
+
+
+def _output_type(results: Sequence[np.ndarray], usual: np.dtype) -> np.dtype:
+    """`results` come in pairs, from neighbouring inputs. `usual` is the kind of byte to take if nothing tells."""
+    rows = np.array(results)
+    if rows.shape[1] % 4 == 0:
+        if all(could_be_floats(row) or not row.any() for row in rows) or np.isnan(rows.view(FLOAT)).all():
+            return FLOAT
+        words = rows.view(INT32).astype(np.int64)
+        if np.abs(words).max() < 1 << 23 and (words.shape[1] == 1 or words.min() < 0 < words.max()):
+            return INT32
+        with np.errstate(invalid="ignore"):
+            if np.mean([could_be_floats(row) for row in rows]) > 0.5 and (rows.view(FLOAT) >= 0).all():
+                return FLOAT  # probabilities, some of which underflow
+    near = np.abs((rows[::2] - rows[1::2]).view(INT8).astype(int)) < 32
+    signed, unsigned = (
+        np.count_nonzero(near & (np.abs(rows[::2].view(kind).astype(int) - rows[1::2].view(kind)) > 128))
+        for kind in (UINT8, INT8)
+    )
+    # One step between the two ends of the range is a saturated result that flips, not a wrap.
+    flips = np.count_nonzero(np.isin(rows[::2], (0x7F, 0x80)) & (rows[::2] ^ rows[1::2] == 0xFF))
+    return INT8 if signed > unsigned - flips >= 0 and signed else UINT8 if unsigned - flips > signed else usual
+
+
+class _Trials:
+    def __init__(self, rehearsal: Rehearsal, signature: Signature) -> None:
+        self.rehearsal, self.signature, self.rng = rehearsal, signature, np.random.default_rng(0)
+        # One word more: the survey misses a last lone byte that happens to equal its canary.
+        self.sinks = [rehearsal.space.view(span.start, len(span) + 4 * self._is_free(span.stop))
+                      for span in signature.outputs]  # fmt: skip
+        self.sizes = [len(span) for span in signature.inputs]
+        self.dtypes = [*signature.dtypes, *[FLOAT] * len(self.sizes)][: len(self.sizes)]
+        self.inputs = [self.tiny(i, 0) if dtype == FLOAT else np.zeros(self.sizes[i], UINT8)
+                       for i, dtype in enumerate(self.dtypes)]  # fmt: skip
+        self.lengths = [len(sink) for sink in self.sinks]
+
+    def _is_free(self, address: int) -> bool:
+        taken = any(address in span for span in (*self.signature.inputs, *self.signature.outputs))
+        return not taken and not any(s.address <= address < s.end for s in self.rehearsal.image.segments)
+
+    def answer(self, changed: dict[int, np.ndarray], filler: int = 0) -> list[np.ndarray]:
+        for sink in self.sinks:
+            sink[:] = filler
+        for index, span in enumerate(self.signature.inputs):
+            self.rehearsal.space.write(span.start, changed.get(index, self.inputs[index])[: len(span)])
+        self.rehearsal.call(self.signature.step)
+        return [sink[:length].copy() for sink, length in zip(self.sinks, self.lengths, strict=True)]
+
+    def measure_outputs(self) -> None:
+        ends = [[int(np.flatnonzero(row != filler).max(initial=-1)) + 1 for row in self.answer({}, filler)]
+                for filler in (0x00, 0xFF)]  # fmt: skip
+        self.lengths = np.max(ends, axis=0).tolist()
+
+    def tiny(self, index: int, style: int) -> np.ndarray:
+        """Floats of about 2**-60, whose other bytes are random or extreme."""
+        count = -(-self.sizes[index] // 4)
+        data = self.rng.integers(0, 256, (count, 4), np.uint8)
+        data[:] = (data, 0x7F, 0x80, 0xFF)[style]
+        data[:, 3] = 0x21 | 0x80 * (style % 2)
+        return data.reshape(-1)
+
+    def takes_floats(self, index: int) -> bool:
+        first, *others = (self.answer({index: self.tiny(index, style)}) for style in range(4))
+        if all(alike(a, b) for other in others for a, b in zip(first, other, strict=True)):
+            return True
+        # Without biases, or with a normalisation, small floats do matter. Their last bits still do not.
+        values = sample(FLOAT, 4 * -(-self.sizes[index] // 4), self.rng)
+        nudged = (values.view(np.uint32) ^ np.uint32(0x3F)).view(UINT8)
+        pairs = list(zip(self.answer({index: values}), self.answer({index: nudged}), strict=True))
+        return all(could_be_floats(a) or not a.any() for a, _ in pairs) and all(alike(*pair) for pair in pairs)
+
+    def byte_type(self, index: int) -> np.dtype:
+        def jump(below: int, chosen: np.ndarray) -> float:
+            sides = (self.answer({index: np.where(chosen, np.uint8(side), rest)}) for side in (below, below + 1 & 0xFF))
+            return sum(map(_distance, *sides))
+
+        rest = self.rng.integers(0, 256, self.sizes[index], np.uint8)
+        half = self.rng.permutation(self.sizes[index]) % 2 == 0
+        signed, unsigned = (jump(below, half) + jump(below, ~half) for below in (0x7F, 0xFF))
+        return UINT8 if unsigned > signed else INT8
+
+    def output_types(self) -> list[np.dtype]:
+        answers = []
+        for _ in range(PAIRS):
+            inputs = [sample(dtype, size, self.rng) for dtype, size in zip(self.dtypes, self.sizes, strict=True)]
+            near = [_neighbour(data, dtype, self.rng) for data, dtype in zip(inputs, self.dtypes, strict=True)]
+            answers += [self.answer(dict(enumerate(given))) for given in (inputs, near)]
+        usual = UINT8 if self.dtypes[0] == UINT8 else INT8
+        return [_output_type(results, usual) for results in zip(*answers, strict=True)]
+
+
+def typed(rehearsal: Rehearsal, signature: Signature) -> Signature:
+    """The signature with the type of each port, and with its outputs exact to the byte."""
+    trials = _Trials(rehearsal, signature)
+    trials.measure_outputs()
+    if not all(trials.lengths):
+        return signature
+    for index, dtype in enumerate(trials.dtypes):
+        if dtype == FLOAT and not trials.takes_floats(index):
+            trials.dtypes[index] = trials.byte_type(index)
+        trials.sizes[index] += -trials.sizes[index] % trials.dtypes[index].itemsize
+    return replace(
+        signature,
+        inputs=[range(span.start, span.start + size) for span, size in zip(signature.inputs, trials.sizes, strict=True)],
+        outputs=[range(span.start, span.start + n) for span, n in zip(signature.outputs, trials.lengths, strict=True)],
+        dtypes=tuple(trials.dtypes),
+        output_dtypes=tuple(trials.output_types()),
+    )
