@@ -16,7 +16,6 @@ from btdsec.tracer.formats.function import firmware, plain
 from btdsec.tracer.formats.iree import module as iree_module
 from btdsec.tracer.formats.iree import program as iree
 from btdsec.tracer.formats.objects import is_object, load_objects
-from btdsec.tracer.formats.quantised import refuse_quantised_tensors
 from btdsec.tracer.formats.startup import started
 from btdsec.tracer.formats.tvm import executable, relax, relay
 from btdsec.tracer.program import Program
@@ -37,7 +36,6 @@ OTHER_FILES = {
 
 def load(target: Target) -> Program:
     program = _unpacked(target, map_file(target.path))
-    refuse_quantised_tensors(program)
     if not (program.calls and program.inputs and program.outputs):
         raise UnsupportedError(f"{target.path} holds no neural network: its graph computes nothing from an input.")
     source, given = program.inputs[0], target.input_shape

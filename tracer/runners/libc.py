@@ -30,6 +30,8 @@ MATH = {
     for name in names.split()
     for suffix in ("f", "")
 }
+# Roundings whose result is an integer. name: the function in MATH that rounds alike
+TO_INTEGER = {long + name: name for long in ("l", "ll") for name in ("rint", "rintf", "round", "roundf")}
 ERROR_REPORTERS = ("TVMAPISetLastError", "TVMFFIErrorSetRaised")
 
 
@@ -56,7 +58,7 @@ def plain_name(name: str) -> str:
 
 
 def is_served(name: str) -> bool:
-    return plain_name(name) in (*MATH, *HARMLESS, *ALLOCATION, *MEMORY, *ONCE) or name.startswith("TVM")
+    return plain_name(name) in (*MATH, *TO_INTEGER, *HARMLESS, *ALLOCATION, *MEMORY, *ONCE) or name.startswith("TVM")
 
 
 @cache
@@ -146,6 +148,7 @@ class Library:
             name: partial(self._integers, *row) for name, row in table.items()
         }
         self.functions |= {name: partial(self._math, name) for name in MATH}
+        self.functions |= {name: partial(self._rounded, name) for name in TO_INTEGER}
         self.functions["TVMBackendParallelLaunch"] = self._launch
         self.functions["pthread_once"] = self._once
         for name in ("idiv", "uidiv", "idivmod", "uidivmod"):
@@ -167,6 +170,15 @@ class Library:
         size, soft = struct.calcsize(kind), self.space.image.soft_float
         operands = [get_float(registers, index, size, soft) for index in range(arity)]
         set_float(registers, 0, size, soft, host_math(name)(*operands))
+
+    def _rounded(self, name: str, registers: CallRegisters) -> None:
+        rounding = TO_INTEGER[name]
+        operand = get_float(registers, 0, struct.calcsize(MATH[rounding][0]), self.space.image.soft_float)
+        value = host_math(rounding)(operand)
+        bits = int(value) % (1 << 64) if abs(value) < 1 << 63 else 1 << 63
+        registers.set_result(bits % (1 << 8 * self.width))
+        if self.width == 4:
+            registers.set_argument(1, bits >> 32)
 
     def _copy(self, target: int, source: int, size: int) -> int:
         if size:

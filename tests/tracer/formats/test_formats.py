@@ -31,7 +31,7 @@ from loader_samples import (
 
 import btdsec
 from btdsec.tracer import limits
-from btdsec.tracer.errors import BtdsecError, InputError, LimitError, UnsupportedError
+from btdsec.tracer.errors import BtdsecError, InputError, LimitError
 from btdsec.tracer.formats import load
 from btdsec.tracer.provenance import describe
 from btdsec.tracer.target import Target
@@ -127,9 +127,8 @@ def test_relay_with_linked_parameters(relay):
         ({"c": params_file(p0=W1, p1=W2)}, "b, c. Choose with target.weights"),
         ({"a": b"nothing"}, "without its graph"),
         ({"a": graph_file().replace(b"k1", b"k9")}, "k9"),
-        ({"a": graph_file("int8"), "b": params_file(p0=W1.astype("i1"), p1=W2)}, "quantised"),
     ],
-    ids=["missing", "mismatched", "cut", "ambiguous", "no graph", "other graph", "quantised"],
+    ids=["missing", "mismatched", "cut", "ambiguous", "no graph", "other graph"],
 )
 def test_relay_faults_are_named(relay, files, message):
     for name, contents in files.items():
@@ -228,18 +227,6 @@ def test_firmware_with_two_networks_asks_which(tmp_path):
         load(Target(path))
     entry = str(caught.value).split(" (21 in, 3 out)")[0].split()[-1]
     assert_close(output_of(path, entry=int(entry, 16) - 1))
-
-
-QUANTISED = """signed char q[200] = {1, 2, 3}, x[20], y[10];
-__attribute__((noinline)) void f(const signed char *x, signed char *y) {
-    for (int o = 0; o < 10; o++) {
-        int s = 0; for (int i = 0; i < 20; i++) s += q[20 * o + i] * x[i]; y[o] = s >> 7; } }"""
-
-
-def test_quantised_code_is_refused_by_name(tmp_path):
-    for path in compile_c(QUANTISED, tmp_path / "library"), firmware(tmp_path / "firmware", QUANTISED, "f(x, y);"):
-        with pytest.raises(UnsupportedError, match="quantised"):
-            load(Target(path))
 
 
 @pytest.mark.parametrize(

@@ -167,7 +167,9 @@ def typed(rehearsal: Rehearsal, signature: Signature) -> Signature:
         trials.sizes[index] += -trials.sizes[index] % trials.dtypes[index].itemsize
     return replace(
         signature,
-        inputs=[range(span.start, span.start + size) for span, size in zip(signature.inputs, trials.sizes, strict=True)],
+        inputs=[
+            range(span.start, span.start + size) for span, size in zip(signature.inputs, trials.sizes, strict=True)
+        ],
         outputs=[range(span.start, span.start + n) for span, n in zip(signature.outputs, trials.lengths, strict=True)],
         dtypes=tuple(trials.dtypes),
         output_dtypes=tuple(trials.output_types()),

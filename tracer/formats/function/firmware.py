@@ -20,10 +20,10 @@ from btdsec.tracer.formats.entries import entry_named
 from btdsec.tracer.formats.function import fillers
 from btdsec.tracer.formats.function.calling import Arguments
 from btdsec.tracer.formats.function.plain import arguments_of, load_with_weights, program_of
+from btdsec.tracer.formats.function.ports import Signature
 from btdsec.tracer.formats.function.routines import with_routines
-from btdsec.tracer.formats.function.signature import Signature, signature_of
+from btdsec.tracer.formats.function.signature import signature_of
 from btdsec.tracer.formats.function.statics import static_signature
-from btdsec.tracer.formats.quantised import refuse_quantised_code
 from btdsec.tracer.formats.startup import started
 from btdsec.tracer.memory import is_code, segment_at
 from btdsec.tracer.program import RESERVED, Image, Program, Segment
@@ -180,7 +180,6 @@ def load(elf: Elf, target: Target) -> Program:
     graph = CallGraph(elf)
     if target.entry is not None:
         entry = entry_named(elf, target.entry)
-        refuse_quantised_code(elf.image, [entry])
         image = with_routines(elf.image, entry)
         if target.call is None or target.weights is not None:
             signature = _resolve(graph, image, entry)
@@ -190,7 +189,6 @@ def load(elf: Elf, target: Target) -> Program:
         raise InputError("target.call gives the arguments of one function. Name that with target.entry.")
     else:
         found = _search(graph)
-        refuse_quantised_code(elf.image, list(found) or list(graph.functions))
         if not found:
             raise UnsupportedError(
                 f"{elf.path} is firmware, but no neural network in float32 was found in it. "

@@ -12,9 +12,9 @@ from dataclasses import replace
 import numpy as np
 
 from btdsec.tracer.errors import StateError
-from btdsec.tracer.formats.function.ports import Signature
-from btdsec.tracer.memory import PAGE, changed_words, spans_of
 from btdsec.tracer.formats.function.elements import sample
+from btdsec.tracer.formats.function.ports import Signature
+from btdsec.tracer.memory import changed_words, spans_of
 from btdsec.tracer.program import Image
 from btdsec.tracer.runners.rehearsal import Rehearsal
 

@@ -15,13 +15,12 @@ from btdsec.tracer.formats.entries import entry_named, only_entry
 from btdsec.tracer.formats.function import calling, fillers
 from btdsec.tracer.formats.function.calling import Arguments
 from btdsec.tracer.formats.function.first_call import after_first_call, is_new_output
+from btdsec.tracer.formats.function.ports import Signature
 from btdsec.tracer.formats.function.returning import returns_float
 from btdsec.tracer.formats.function.routines import with_routines
 from btdsec.tracer.formats.function.signature import signature_of
-from btdsec.tracer.formats.function.ports import Signature
 from btdsec.tracer.formats.function.survey import ALIGNMENT
-from btdsec.tracer.formats.quantised import refuse_quantised_code
-from btdsec.tracer.formats.tensors import FLOAT, checked_shape
+from btdsec.tracer.formats.tensors import checked_shape
 from btdsec.tracer.memory import PAGE, AddressSpace, align, zeros
 from btdsec.tracer.program import Buffer, Call, Frame, Image, Program, Segment, View
 from btdsec.tracer.reader import map_file
@@ -61,7 +60,9 @@ def program_of(elf: Elf, target: Target, format: str, image: Image, signature: S
         *(View(Buffer(-(-len(span) // own.itemsize), own)) for span, own in others),
     )
     kinds = map(signature.output_dtype, range(len(signature.outputs)))
-    outputs = tuple(View(Buffer(len(span) // own.itemsize, own)) for span, own in zip(signature.outputs, kinds, strict=True))
+    outputs = tuple(
+        View(Buffer(len(span) // own.itemsize, own)) for span, own in zip(signature.outputs, kinds, strict=True)
+    )
     memory = tuple(zeros(span.start, align(len(span) + ALIGNMENT, PAGE)) for span in signature.scratch)
     addresses = tuple(span.start for span in (*signature.inputs, *signature.outputs))
     frame = Frame(signature.entry, signature.arguments, addresses, memory, floats=signature.floats,
@@ -113,7 +114,6 @@ def load(elf: Elf, target: Target) -> Program:
 
 def _load(elf: Elf, target: Target, entry: int) -> Program:
     image, weights = with_routines(elf.image, entry), target.weights
-    refuse_quantised_code(image, [entry])
     if weights is None:
         signature = signature_of(image, entry, arguments_of(target, image))
         if not signature.shared or len(signature.inputs) < 2:

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 from contextlib import closing
-from dataclasses import dataclass
-
-import numpy as np
 
 from btdsec.tracer.disassembly import explore
 from btdsec.tracer.errors import InputError, UnsupportedError
@@ -15,7 +12,6 @@ from btdsec.tracer.formats.function.ports import Signature
 from btdsec.tracer.formats.function.survey import Survey, Use
 from btdsec.tracer.formats.tensors import FLOAT
 from btdsec.tracer.program import Image
-from btdsec.tracer.runners.machine import Invocation
 
 
 def _placed(use: Use, spans: list[range]) -> list[range]:

@@ -8,7 +8,7 @@ from contextlib import closing
 import unicorn as uc
 
 from btdsec.tracer import limits
-from btdsec.tracer.formats.function.signature import Signature
+from btdsec.tracer.formats.function.ports import Signature
 from btdsec.tracer.memory import merge
 from btdsec.tracer.program import Image
 from btdsec.tracer.runners.emulator import Emulator

@@ -77,7 +77,9 @@ class Survey:
         unwritten = {i: gaps(spans, self.size) for i, spans in written.items()}
         read = self._watched(unwritten) if isinstance(self.machine, Emulator) else self._fenced(written, unwritten)
         dtypes = {0: self.indices}
-        return {i: Use(at, read[i], written[i], dtypes.get(i) or np.dtype("f4"), steady[i]) for i, at in self.areas.items()}
+        return {
+            i: Use(at, read[i], written[i], dtypes.get(i) or np.dtype("f4"), steady[i]) for i, at in self.areas.items()
+        }
 
     def wrote_statics(self) -> bool:
         segments = (segment for segment in self.space.image.segments if segment.writable)

@@ -16,7 +16,6 @@ from btdsec.tracer.formats.iree.driver import WRITERS
 from btdsec.tracer.formats.iree.hal import BufferView, Device, HalCommand, Place, Storage
 from btdsec.tracer.formats.iree.module import VmModule, read_module
 from btdsec.tracer.formats.iree.vm import IreeMachine, kinds_of
-from btdsec.tracer.formats.quantised import refuse_quantised_code
 from btdsec.tracer.formats.stepper import Stepper
 from btdsec.tracer.formats.tensors import FLOAT, new_view
 from btdsec.tracer.formats.tvm.packed import Structures
@@ -111,7 +110,6 @@ class ProgramBuilder:
         scratch = [(at, s) for s, at in self.homes.items() if s.data is None and s.size > ports.get(at, 0)]
         memory = tuple(Segment(at, np.zeros(storage.size + 64, np.uint8), writable=True) for at, storage in scratch)
         image = with_routines(self._image(), self.driver.address)
-        refuse_quantised_code(image, [self.driver.address])
         call = Call(
             Frame(self.driver.address, (), addresses, memory),
             tuple(views[: len(sources)]),
