@@ -22,6 +22,7 @@ from btdsec.tracer.runners.libc import (
     HARMLESS,
     MATH,
     MEMORY,
+    TO_INTEGER,
     CallRegisters,
     Heap,
     Library,
@@ -34,7 +35,7 @@ from btdsec.tracer.sandbox.parent import SYSTEM_FILES, Process, thread_count
 
 FORWARDED = 2000  # the child answers with this, plus the position in ALLOCATION of the function that it was to call
 SLOT = 32  # in each stub, the offset of the pointer to the host's function
-HOST_FUNCTIONS = {*MATH, *MEMORY, *ALLOCATION, "pthread_once"}
+HOST_FUNCTIONS = {*MATH, *TO_INTEGER, *MEMORY, *ALLOCATION, "pthread_once"}
 TRAP = bytes.fromhex("0f0b")  # ud2
 JUMP = bytes.fromhex("ff251a000000")  # jmp [slot]
 # name: (the stub's code, the child's name for what goes in its slot)

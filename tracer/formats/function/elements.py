@@ -18,7 +18,7 @@ from btdsec.tracer.runners.rehearsal import Rehearsal
 
 INT8, UINT8, INT32 = np.dtype(np.int8), np.dtype(np.uint8), np.dtype(np.int32)
 LARGEST, LEAST = 2.0**40, 2.0**-30  # of a float32 result; bytes that are read as floats seldom stay between them
-PAIRS = 4  # of neighbouring inputs
+SAMPLES, SATURATED = 8, 0.4
 
 
 def as_floats(data: np.ndarray) -> np.ndarray:
@@ -33,30 +33,18 @@ def could_be_floats(data: np.ndarray) -> bool:
 def alike(first: np.ndarray, second: np.ndarray) -> bool:
     """Whether two results are the same bytes, or the same floats but for rounding."""
     a, b = as_floats(first), as_floats(second)
-    close = could_be_floats(first) and np.abs(a - b).max() <= 1e-4 * np.abs(a).max()
+    close = could_be_floats(first) and np.abs(a - b).max() <= 2e-3 * np.abs(a).max()
     return bool(close or np.array_equal(first, second))
 
 
 def sample(dtype: np.dtype, size: int, rng: np.random.Generator) -> np.ndarray:
     """The bytes of an ordinary input. Indices are zero, which any table has."""
     if dtype.itemsize == 1:
-        values = (rng.normal(rng.normal(0, 20), 45, size)).clip(-127, 126).astype(INT8).view(UINT8)
+        values = (rng.normal(0, 25, size)).clip(-127, 126).astype(INT8).view(UINT8)
         return values ^ np.uint8(0x80 * (dtype == UINT8))
     if dtype != FLOAT:
         return np.zeros(size, UINT8)
     return rng.standard_normal(-(-size // 4), np.float32).view(UINT8)[:size]
-
-
-def _neighbour(data: np.ndarray, dtype: np.dtype, rng: np.random.Generator) -> np.ndarray:
-    if dtype.itemsize == 1:
-        return (data.view(dtype) + rng.integers(-8, 9, len(data))).clip(*_ends(dtype)).astype(dtype).view(UINT8)
-    if dtype != FLOAT:
-        return data
-    return (data.view(FLOAT) + rng.standard_normal(len(data) // 4, np.float32) / 8).view(UINT8)
-
-
-def _ends(dtype: np.dtype) -> tuple[int, int]:
-    return (-128, 127) if dtype == INT8 else (0, 255)
 
 
 def _distance(first: np.ndarray, second: np.ndarray) -> float:
@@ -67,7 +55,7 @@ def _distance(first: np.ndarray, second: np.ndarray) -> float:
 
 
 def _output_type(results: Sequence[np.ndarray], usual: np.dtype) -> np.dtype:
-    """`results` come in pairs, from neighbouring inputs. `usual` is the kind of byte to take if nothing tells."""
+    """The type of several results. `usual` is the kind of byte to take if nothing tells."""
     rows = np.array(results)
     if rows.shape[1] % 4 == 0:
         if all(could_be_floats(row) or not row.any() for row in rows) or np.isnan(rows.view(FLOAT)).all():
@@ -78,14 +66,18 @@ def _output_type(results: Sequence[np.ndarray], usual: np.dtype) -> np.dtype:
         with np.errstate(invalid="ignore"):
             if np.mean([could_be_floats(row) for row in rows]) > 0.5 and (rows.view(FLOAT) >= 0).all():
                 return FLOAT  # probabilities, some of which underflow
-    near = np.abs((rows[::2] - rows[1::2]).view(INT8).astype(int)) < 32
-    signed, unsigned = (
-        np.count_nonzero(near & (np.abs(rows[::2].view(kind).astype(int) - rows[1::2].view(kind)) > 128))
-        for kind in (UINT8, INT8)
-    )
-    # One step between the two ends of the range is a saturated result that flips, not a wrap.
-    flips = np.count_nonzero(np.isin(rows[::2], (0x7F, 0x80)) & (rows[::2] ^ rows[1::2] == 0xFF))
-    return INT8 if signed > unsigned - flips >= 0 and signed else UINT8 if unsigned - flips > signed else usual
+    return _signedness(rows, usual)
+
+
+def _signedness(rows: np.ndarray, usual: np.dtype) -> np.dtype:
+    """Results pile up at the ends of their range, where they saturate. Otherwise the wrong sign scatters them."""
+    ends = {kind: np.isin(rows, pair).mean() for kind, pair in ((INT8, (0x7F, 0x80)), (UINT8, (0x00, 0xFF)))}
+    signed, unsigned = (rows.view(kind).std(axis=0).sum() for kind in (INT8, UINT8))
+    if max(ends.values()) < SATURATED and 2 * min(signed, unsigned) < max(signed, unsigned):
+        return INT8 if signed < unsigned else UINT8
+    if rows.max() > 0x7F and abs(ends[INT8] - ends[UINT8]) > SATURATED / 4:
+        return INT8 if ends[INT8] > ends[UINT8] else UINT8
+    return usual
 
 
 class _Trials:
@@ -132,8 +124,8 @@ class _Trials:
         # Without biases, or with a normalisation, small floats do matter. Their last bits still do not.
         values = sample(FLOAT, 4 * -(-self.sizes[index] // 4), self.rng)
         nudged = (values.view(np.uint32) ^ np.uint32(0x3F)).view(UINT8)
-        pairs = list(zip(self.answer({index: values}), self.answer({index: nudged}), strict=True))
-        return all(could_be_floats(a) or not a.any() for a, _ in pairs) and all(alike(*pair) for pair in pairs)
+        answers = [self.answer({index: data}) for data in (values, nudged)]
+        return all(could_be_floats(a) or np.isnan(as_floats(a)).any() for a in answers[0]) and all(map(alike, *answers))
 
     def byte_type(self, index: int) -> np.dtype:
         def jump(below: int, chosen: np.ndarray) -> float:
@@ -146,11 +138,8 @@ class _Trials:
         return UINT8 if unsigned > signed else INT8
 
     def output_types(self) -> list[np.dtype]:
-        answers = []
-        for _ in range(PAIRS):
-            inputs = [sample(dtype, size, self.rng) for dtype, size in zip(self.dtypes, self.sizes, strict=True)]
-            near = [_neighbour(data, dtype, self.rng) for data, dtype in zip(inputs, self.dtypes, strict=True)]
-            answers += [self.answer(dict(enumerate(given))) for given in (inputs, near)]
+        ports = list(enumerate(zip(self.dtypes, self.sizes, strict=True)))
+        answers = [self.answer({i: sample(*port, self.rng) for i, port in ports}) for _ in range(SAMPLES)]
         usual = UINT8 if self.dtypes[0] == UINT8 else INT8
         return [_output_type(results, usual) for results in zip(*answers, strict=True)]
 

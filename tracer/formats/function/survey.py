@@ -76,10 +76,8 @@ class Survey:
         steady = {i: self._is_steady(i, spans) for i, spans in written.items()}
         unwritten = {i: gaps(spans, self.size) for i, spans in written.items()}
         read = self._watched(unwritten) if isinstance(self.machine, Emulator) else self._fenced(written, unwritten)
-        dtypes = {0: self.indices}
-        return {
-            i: Use(at, read[i], written[i], dtypes.get(i) or np.dtype("f4"), steady[i]) for i, at in self.areas.items()
-        }
+        dtypes = dict.fromkeys(self.areas, np.dtype("f4")) | ({0: self.indices} if self.indices else {})
+        return {i: Use(at, read[i], written[i], dtypes[i], steady[i]) for i, at in self.areas.items()}
 
     def wrote_statics(self) -> bool:
         segments = (segment for segment in self.space.image.segments if segment.writable)
