@@ -19,6 +19,7 @@ ARITHMETIC = frozenset(
     | {"Round", "Sin", "Cos", "Sign", "Less", "LessOrEqual", "Equal", "Not", "And", "Or", "Where", "Cast"}
 )
 ELEMENTWISE = ACTIVATIONS | ARITHMETIC
+BROADCASTING = ELEMENTWISE | {"Rescale", "Quantize", "Dequantize"}
 REDUCTIONS = frozenset({"ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin"})
 MOVES = frozenset({"Reshape", "Transpose"})
 PRODUCTS = frozenset({"Conv", "ConvTranspose", "Linear", "MatMul", "QuantConv", "QuantLinear"})

@@ -30,14 +30,14 @@ def widened(graph: Graph) -> Graph:
         if old.op == "Rescale":
             inputs = (wide.get(old.inputs[0], inputs[0]), *inputs[1:])
         new[old] = old if inputs == old.inputs else replace(old, inputs=inputs)
-        if old.dtype == FLOAT and _is_unbounded(old):
+        if old.dtype == FLOAT and is_unbounded(old):
             wide[old] = replace(new[old], dtype=DOUBLE)
         elif old.dtype == FLOAT and old.op in _ARITHMETIC and any(x in wide for x in variables(old)):
             wide[old] = replace(old, inputs=tuple(map(double, old.inputs)), dtype=DOUBLE)
     return Graph(graph.inputs, tuple(new[output] for output in graph.outputs))
 
 
-def _is_unbounded(t: Tensor) -> bool:
+def is_unbounded(t: Tensor) -> bool:
     if t.op == "Rescale":
         return max(-t.attrs.get("min", -np.inf), t.attrs.get("max", np.inf)) > 2**24
     return t.op in ("QuantConv", "QuantLinear") and "lowest" in t.attrs

@@ -13,30 +13,36 @@ import safetensors.numpy
 
 from btdsec.graph.ir import Graph, Tensor, in_order
 from btdsec.graph.names import numbered
-from btdsec.graph.ops import contiguous, is_constant
+from btdsec.graph.ops import QUANTISED, contiguous, is_constant
 from btdsec.graph.pytorch.functions import FUNCTIONS
 from btdsec.graph.pytorch.layers import LAYERS
+from btdsec.graph.pytorch.quantised import QUANTISED_LAYERS, as_levels, definitions
 from btdsec.graph.pytorch.scope import Namespace
+from btdsec.graph.widening import widened
 from btdsec.tracer.errors import UnsupportedError
 
 if TYPE_CHECKING:
     import torch
 
-_LOWERINGS = FUNCTIONS | LAYERS
+_LOWERINGS = FUNCTIONS | LAYERS | QUANTISED_LAYERS
 _NESTED_WIDTH = 56
+_STARTS = ("Conv", "ConvTranspose", "Linear", "QuantConv", "QuantLinear", "Concat")
+_LEVELS = """
+Quantised values are whole numbers in float tensors, and gradients go straight through the roundings.
+An integer input may be given as floats, and an integer output comes back as floats."""
 _PROGRAM = '''"""A network that btdsec recovered from a binary.
 
 {ports}
 """
 
 from pathlib import Path
-
+{typing}
 import torch
 {functional}from safetensors.torch import load_file
-from torch import nn
+from torch import {torch_names}
 
 
-class Model(nn.Module):
+{definitions}class Model(nn.Module):
     def __init__(self):
         super().__init__()
 {members}
@@ -79,13 +85,19 @@ class Lowered:
 
 
 def lower(graph: Graph) -> Lowered:
+    ports = [_describe("Input", tensor) for tensor in graph.inputs] + [_describe("Output", y) for y in graph.outputs]
+    if quantised := any(tensor.op in QUANTISED for tensor in in_order(graph.outputs, graph.inputs)):
+        graph = widened(Graph(graph.inputs, tuple(map(as_levels, graph.outputs))))
     scope = Namespace(graph)
     arguments = numbered("x", len(graph.inputs))
     statements = _Forward(graph, scope, arguments).statements()
-    ports = [_describe("Input", tensor) for tensor in graph.inputs] + [_describe("Output", y) for y in graph.outputs]
+    defined = definitions(scope.members) if quantised else ""
     source = _PROGRAM.format(
-        ports="\n".join(ports),
-        functional="import torch.nn.functional as F\n" if any("F." in line for line in statements) else "",
+        ports="\n".join(ports + [_LEVELS] * quantised),
+        typing="from typing import Any\n" * quantised,
+        torch_names="Tensor, nn" if quantised else "nn",
+        definitions=defined,
+        functional="import torch.nn.functional as F\n" if any("F." in line for line in (*statements, defined)) else "",
         members="".join(f"        {line}\n" for line in scope.members),
         arguments=", ".join(arguments),
         statements="".join(f"        {line}\n" for line in statements),
@@ -133,7 +145,7 @@ class _Forward:
             return False
         if following is None:
             return True
-        starts_a_layer = following.op in ("Conv", "ConvTranspose", "Linear", "Concat") or "Pool" in following.op
+        starts_a_layer = following.op in _STARTS or "Pool" in following.op
         only_a_view = tensor.op in ("Reshape", "Slice", "Transpose") and "self." not in text
         return tensor in following.inputs and (only_a_view or not starts_a_layer) and len(text) < _NESTED_WIDTH
 

@@ -18,7 +18,7 @@ from btdsec.graph.windows import Window
 _EPSILON = np.float32(1e-5)
 
 
-def _short(values: Sequence[int], default: int | None = None) -> Any:
+def short(values: Sequence[int], default: int | None = None) -> Any:
     """(3, 3) as 3, and the default as None."""
     if len(set(values)) > 1:
         return tuple(values)
@@ -33,22 +33,22 @@ def padded(x: str, before: Any, after: Any, **options: Any) -> str:
     return call("F.pad", x, literal([amount for pair in reversed(pairs) for amount in pair]), **options)
 
 
-def _convolve(s: Namespace, t: Tensor, x: str, **options: Any) -> str:
+def convolve(s: Namespace, t: Tensor, x: str, **options: Any) -> str:
     window, groups, kind = Window.of(t), t.attrs.get("group", 1), f"{t.op}{len(t.shape) - 2}d"
-    options = {"stride": _short(window.strides, 1), **options, "dilation": _short(window.dilations, 1)}
+    options = {"stride": short(window.strides, 1), **options, "dilation": short(window.dilations, 1)}
     options["groups"] = groups if groups != 1 else None
     if not parameters(t):
         function = f"F.{kind.replace('Transpose', '_transpose').lower()}"
         return call(function, x, *map(s.tensor, t.inputs[1:]), **options)
-    sizes = map(literal, (t.inputs[0].shape[1], t.shape[1], _short(window.kernel)))
+    sizes = map(literal, (t.inputs[0].shape[1], t.shape[1], short(window.kernel)))
     return s.layer(t, call(f"nn.{kind}", *sizes, **options, bias=None if len(t.inputs) > 2 else False), x)
 
 
 def _conv(s: Namespace, t: Tensor) -> str:
     window, x = Window.of(t), s.tensor(t.inputs[0])
     if window.fits_even_padding(ceil_mode=False):
-        return _convolve(s, t, x, padding=_short(window.before, 0))
-    return _convolve(s, t, padded(x, window.before, window.after))
+        return convolve(s, t, x, padding=short(window.before, 0))
+    return convolve(s, t, padded(x, window.before, window.after))
 
 
 def _conv_transpose(s: Namespace, t: Tensor) -> str:
@@ -58,18 +58,18 @@ def _conv_transpose(s: Namespace, t: Tensor) -> str:
     # Rows that no input reaches still get the bias, so they come from output_padding and not from F.pad.
     grown = np.maximum(extra, 0)
     if (grown < np.maximum(window.strides, window.dilations)).all() and (full - 2 * np.array(window.before) > 0).all():
-        y = _convolve(s, t, x, padding=_short(window.before, 0), output_padding=_short(grown.tolist(), 0))
+        y = convolve(s, t, x, padding=short(window.before, 0), output_padding=short(grown.tolist(), 0))
         return padded(y, 0 * extra, extra - grown)
     beyond = extra - window.before
     grown = np.maximum(beyond, 0)
-    y = _convolve(s, t, x, output_padding=_short(grown.tolist(), 0))
+    y = convolve(s, t, x, output_padding=short(grown.tolist(), 0))
     return padded(y, -np.array(window.before), beyond - grown)
 
 
 def _pool(s: Namespace, t: Tensor, window: Window, x: str, **options: Any) -> str:
     kind = "Max" if t.op == "MaxPool" else "Avg"
-    stride = None if window.strides == window.kernel else _short(window.strides)
-    layer = call(f"nn.{kind}Pool{len(window.kernel)}d", literal(_short(window.kernel)), stride=stride, **options)
+    stride = None if window.strides == window.kernel else short(window.strides)
+    layer = call(f"nn.{kind}Pool{len(window.kernel)}d", literal(short(window.kernel)), stride=stride, **options)
     return s.layer(t, layer, x)
 
 
@@ -78,7 +78,7 @@ def _even_padding(window: Window) -> dict[str, Any] | None:
     if (2 * np.array(window.before) <= window.kernel).all():
         for ceil_mode in (False, True):
             if window.fits_even_padding(ceil_mode):
-                return {"padding": _short(window.before, 0), "ceil_mode": ceil_mode or None}
+                return {"padding": short(window.before, 0), "ceil_mode": ceil_mode or None}
     return None
 
 
@@ -87,7 +87,7 @@ def _max_pool(s: Namespace, t: Tensor) -> str:
     options = _even_padding(window)
     if options is None:
         x, options = padded(x, window.before, window.overhang, value=-math.inf), {}
-    return _pool(s, t, window, x, **options, dilation=_short(window.dilations, 1))
+    return _pool(s, t, window, x, **options, dilation=short(window.dilations, 1))
 
 
 def _average_pool(s: Namespace, t: Tensor) -> str:
@@ -164,7 +164,7 @@ def _resize(s: Namespace, t: Tensor) -> str:
     transform = t.attrs.get("coordinate_transformation_mode", "half_pixel")
     scales = np.divide(t.shape[2:], x.shape[2:])
     whole = (scales == scales.round()).all()
-    size = {"scale_factor": _short(scales.astype(int).tolist())} if whole else {"size": t.shape[2:]}
+    size = {"scale_factor": short(scales.astype(int).tolist())} if whole else {"size": t.shape[2:]}
     weights = [_resampling(t, axis) for axis in range(2, len(t.shape))]
     repeats = all((w.argmax(0) == np.arange(w.shape[1]) * len(w) // w.shape[1]).all() for w in weights)
     if mode == "nearest" and whole and repeats:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ast
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from btdsec.graph.ir import FLOAT, Graph, Tensor
+from btdsec.graph.ir import FLOAT, Graph, Tensor, in_order
 from btdsec.graph.names import name_tensors, parameters
 from btdsec.graph.ops import is_constant
 
@@ -43,6 +44,10 @@ class Namespace:
         self.members: list[str] = []
         self.weights: dict[str, np.ndarray] = {}
         self.text: dict[Tensor, str] = {}
+        self.users: dict[Tensor, set[str]] = defaultdict(set, {output: {"Output"} for output in graph.outputs})
+        for tensor in in_order(graph.outputs, graph.inputs):
+            for source in tensor.inputs:
+                self.users[source].add(tensor.op)
 
     def tensor(self, tensor: Tensor) -> str:
         if is_constant(tensor) and tensor not in self.text:

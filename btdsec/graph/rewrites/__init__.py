@@ -21,6 +21,7 @@ from btdsec.graph.rewrites import (
     reductions,
 )
 from btdsec.graph.rewrites.engine import rewrite, sweep
+from btdsec.graph.rewrites.quantised import simplify_quantised
 from btdsec.graph.rewrites.sharing import share_equal, share_proportional
 
 __all__ = ["simplify"]
@@ -32,6 +33,8 @@ _LAYERS = (*padding.RULES, *reductions.RULES, *dense.RULES, *affine.RULES)
 def simplify(graph: Graph) -> Graph:
     """Formulas get their names first, while their constants are still apart from the layers' weights."""
     with np.errstate(all="ignore"):
+        if quantised := simplify_quantised(graph):
+            return quantised
         graph = share_equal(rewrite(share_equal(graph), _TIDY))
         graph = sweep(share_proportional(graph), normalisation.RULES)
         graph = sweep(graph, activations.RULES)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from btdsec.graph.ir import FLOAT, Graph, Tensor, constant, elementwise, reshaped_constant, transposed_constant
-from btdsec.graph.ops import ELEMENTWISE, HUGE, compact, is_constant, scalar, variables, with_constant
+from btdsec.graph.ops import BROADCASTING, HUGE, compact, is_constant, scalar, variables, with_constant
 from btdsec.graph.rewrites.engine import Usage, with_inputs
 from btdsec.graph.runtime import evaluate
 
@@ -33,7 +33,7 @@ def fold_constants(t: Tensor, usage: Usage) -> Tensor | None:
 
 def shrink_operands(t: Tensor, usage: Usage) -> Tensor | None:
     """Broadcasting makes an Expand, or a constant's repeats, unnecessary."""
-    if t.op not in ELEMENTWISE:
+    if t.op not in BROADCASTING:
         return None
     for index, x in enumerate(t.inputs):
         small = constant(compact(x.value), x.dtype) if is_constant(x) else x.inputs[0] if x.op == "Expand" else x

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from btdsec.graph.ir import Shape, Tensor, constant, elementwise, reshape, transpose
-from btdsec.graph.ops import ELEMENTWISE, MOVES, aligned, compact, is_constant, variables
+from btdsec.graph.ops import BROADCASTING, MOVES, aligned, compact, is_constant, variables
 from btdsec.graph.rewrites.engine import Usage
 
 AxisFactor = tuple[int, int]
@@ -112,7 +112,7 @@ def _worth_sinking(moves: list[Tensor], usage: Usage) -> bool:
 def sink_reshape(t: Tensor, usage: Usage) -> Tensor | None:
     """f(reshape(x), c) = reshape(f(x, c')), where c' is no larger than c."""
     moves = variables(t)
-    if t.op not in ELEMENTWISE or any((x.op, x.shape) != ("Reshape", t.shape) for x in moves):
+    if t.op not in BROADCASTING or any((x.op, x.shape) != ("Reshape", t.shape) for x in moves):
         return None
     if not _worth_sinking(moves, usage) or len({move.inputs[0].shape for move in moves}) > 1:
         return None
@@ -132,7 +132,7 @@ def sink_reshape(t: Tensor, usage: Usage) -> Tensor | None:
 def sink_transpose(t: Tensor, usage: Usage) -> Tensor | None:
     """f(transpose(x), transpose(y)) = transpose(f(x, y)), for element-wise operators and Concat."""
     moves = [x for x in t.inputs if x.op == "Transpose" and len(x.shape) == len(t.shape)]
-    if (t.op not in ELEMENTWISE and t.op != "Concat") or not _worth_sinking(moves, usage):
+    if (t.op not in BROADCASTING and t.op != "Concat") or not _worth_sinking(moves, usage):
         return None
     perm = tuple(moves[0].attrs["perm"])
     inverse = tuple(np.argsort(perm).tolist())
@@ -146,7 +146,7 @@ def sink_transpose(t: Tensor, usage: Usage) -> Tensor | None:
             inputs.append(reshape(x, tuple(x.shape[axis] for axis in inverse)))
         else:
             return None
-    if t.op in ELEMENTWISE:
+    if t.op in BROADCASTING:
         return transpose(elementwise(t.op, *inputs, dtype=t.dtype, **t.attrs), perm)
     shape = tuple(t.shape[axis] for axis in inverse)
     return transpose(Tensor("Concat", tuple(inputs), shape, {"axis": perm[t.attrs["axis"]]}, t.dtype), perm)
