@@ -7,12 +7,14 @@ import math
 import numpy as np
 
 from btdsec.graph.ir import Tensor
-from btdsec.graph.ops import MOVES, is_constant
+from btdsec.graph.ops import MOVES, is_constant, with_constant
+from btdsec.graph.windows import Window
 
 Bounds = tuple[float, float]
 SELECTIONS = MOVES | {"Slice", "Expand", "ChannelShuffle", "MaxPool", "GlobalMaxPool", "ReduceMax"}
 _ANY = (-math.inf, math.inf)
 _ROUNDED = ("Round", "Floor", "Ceil", "Rescale", "Quantize")
+_MEANS = ("AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum")
 _MAX_DEPTH = 200
 
 
@@ -29,6 +31,8 @@ def bounds(tensor: Tensor) -> Bounds | None:
             if _follows_inputs(t):
                 parts = [of(x, depth - 1) if depth else None for x in t.inputs]
                 known[t] = None if None in parts else _combined(t, [part for part in parts if part])
+            elif t.op == "Rescale" and not {"min", "max"} & t.attrs.keys() and (mean := _as_mean(t.inputs[0])):
+                known[t] = _of_mean(t, mean[1], of(mean[0], depth - 1) if depth else None)
             else:
                 known[t] = _own(t)
         return known[t]
@@ -40,6 +44,33 @@ def fits(tensor: Tensor, dtype: np.dtype) -> bool:
     """Whether a Cast to the integer type changes no value."""
     found = bounds(tensor) if dtype.kind in "iu" else None
     return found is not None and np.iinfo(dtype).min <= found[0] and found[1] <= np.iinfo(dtype).max
+
+
+def gain(rescale: Tensor) -> np.ndarray:
+    """The real factor that a Rescale stands for."""
+    scheme, (multiplier, shift) = rescale.attrs["scheme"], (x.value for x in rescale.inputs[2:])
+    if scheme in ("divide", "truncate"):
+        return 1 / multiplier
+    return multiplier / 2.0 ** (shift + 31 * scheme.startswith("double"))
+
+
+def _as_mean(total: Tensor) -> tuple[Tensor, np.ndarray] | None:
+    """(x, n), if each element is n times a mean of elements of x."""
+    pool, count = with_constant(total, "Mul") or (total, np.ones(()))
+    if pool.op == "ReduceSum":
+        count = count * (math.prod(pool.inputs[0].shape) // math.prod(pool.shape))
+    elif pool.op == "AveragePool" and pool.attrs.get("count_include_pad"):
+        count = count * Window.of(pool).counts(False) / Window.of(pool).counts(True)
+    return (pool.inputs[0], count) if pool.op in _MEANS else None
+
+
+def _of_mean(rescale: Tensor, count: np.ndarray, inner: Bounds | None) -> Bounds:
+    """An average pool needs no clamp, so the code has none."""
+    if inner is None or not np.isfinite(inner).all():
+        return _ANY
+    ends = np.round([(end * count + rescale.inputs[1].value) * gain(rescale) for end in inner], 6)
+    zero = rescale.attrs.get("zero_point", 0)
+    return math.floor(ends.min()) + zero, math.ceil(ends.max()) + zero
 
 
 def _follows_inputs(t: Tensor) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from btdsec.graph.ops import ACTIVATIONS, PRODUCTS
 
 WIDTH, HEIGHT, _PITCH, _LANE = 560, 24, 36, 12
-_TRAILING = ACTIVATIONS | {"PRelu", "BatchNormalization"}
+_TRAILING = ACTIVATIONS | {"PRelu", "BatchNormalization", "Dequantize", "Lookup"}
 _SHORT = {"BatchNormalization": "BatchNorm", "InstanceNormalization": "InstanceNorm", "LayerNormalization": "LayerNorm"}
 
 

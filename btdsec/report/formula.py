@@ -79,11 +79,18 @@ class _Writer:
     def element(self, t: Tensor, index: Index) -> sympy.Expr:
         index = tuple(i if n > 1 else _ZERO for i, n in zip(index[len(index) - len(t.shape) :], t.shape, strict=True))
         if (value := scalar(t)) is not None:
-            return number(value, 6)
+            return sympy.Integer(value) if t.dtype.kind == "i" else number(value, 6)
         if t in self.inputs or is_constant(t):
             return self.indexed(t, t, index)
         if t.op in ELEMENTWISE:
             return apply(t, [self.element(source, index) for source in t.inputs])
+        if t.op == "Rescale":
+            x, bias, multiplier, shift = (self.element(source, index) for source in t.inputs)
+            shifts = () if t.attrs["scheme"] in ("divide", "truncate") else (shift,)
+            return named(f"Rescale_{t.attrs['scheme']}", x + bias, multiplier, *shifts)
+        if t.op == "Lookup":
+            level = self.element(t.inputs[0], index) - t.attrs["first"]
+            return self.indexed(t.inputs[1], t.inputs[1], (level,), "table")
         if t.op in REDUCTIONS:
             return self.reduction(t, index)
         if t.op in ("Conv", "MaxPool", "AveragePool"):

@@ -8,7 +8,7 @@ from typing import Any
 
 from btdsec.graph.ir import Graph, Tensor, in_order
 from btdsec.graph.names import name_tensors
-from btdsec.graph.ops import is_constant, variables
+from btdsec.graph.ops import is_constant, scalar, variables
 from btdsec.graph.windows import Window
 from btdsec.raising.result import Raised
 from btdsec.report.formula import KernelFormulas
@@ -16,6 +16,22 @@ from btdsec.tracer.errors import SpecialCaseError
 from btdsec.tracer.runners.base import INDEPENDENT_RUNNERS
 from btdsec.tracer.stored import Extent
 from btdsec.verification import Verification, cut_kernels
+
+_ROUNDINGS = {
+    "even": "ties to even",
+    "away": "ties away from zero",
+    "up": "ties up",
+    "floor": "rounded down",
+    "truncate": "truncated",
+}
+_SCHEMES = {
+    "double": "double rounding",
+    "double_up": "double rounding with ties up",
+    "single": "single rounding",
+    "floor": "rounded down",
+    "divide": "rounded division",
+    "truncate": "truncated division",
+}
 
 
 def describe_model(graph: Graph) -> dict[str, Any]:
@@ -31,7 +47,9 @@ def describe_model(graph: Graph) -> dict[str, Any]:
         "parameters": sum(tensor.value.size for tensor in order if is_constant(tensor)),
         "operators": dict(Counter(tensor.op for tensor in layers).most_common()),
         "layers": [
-            port(t) | {"op": t.op, "detail": _detail(t), "inputs": [names[source] for source in variables(t)]}
+            port(t)
+            | {"op": t.op, "detail": _detail(t), "inputs": [names[source] for source in variables(t)]}
+            | ({"scheme": scheme} if (scheme := _scheme(t)) else {})
             for t in layers
         ],
     }
@@ -118,8 +136,20 @@ def _summary(verification: Verification, error: float | None) -> str:
     return f"Verified: on ordinary inputs, the error is {error:.1e} of what the input moves the outputs by. {scope}."
 
 
+def _scheme(tensor: Tensor) -> str | None:
+    """How a layer of a quantised network rounds, in words."""
+    if tensor.op == "Quantize":
+        return f"float, {_ROUNDINGS[tensor.attrs['rounding']]}"
+    if tensor.op != "Rescale":
+        return None
+    is_shift = tensor.attrs["scheme"] in ("single", "floor") and scalar(tensor.inputs[2]) == 1
+    return f"{'bare shift' if is_shift else 'fixed point'}, {_SCHEMES[tensor.attrs['scheme']]}"
+
+
 def _detail(tensor: Tensor) -> str:
-    if tensor.op not in ("Conv", "ConvTranspose", "MaxPool", "AveragePool"):
+    if scheme := _scheme(tensor):
+        return scheme + (f", zero point {zero}" if (zero := tensor.attrs.get("zero_point")) else "")
+    if tensor.op not in ("Conv", "ConvTranspose", "QuantConv", "MaxPool", "AveragePool"):
         return ""
     window, groups = Window.of(tensor), tensor.attrs.get("group", 1)
     words = ["x".join(map(str, window.kernel))]

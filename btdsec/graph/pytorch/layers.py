@@ -41,7 +41,8 @@ def convolve(s: Namespace, t: Tensor, x: str, **options: Any) -> str:
         function = f"F.{kind.replace('Transpose', '_transpose').lower()}"
         return call(function, x, *map(s.tensor, t.inputs[1:]), **options)
     sizes = map(literal, (t.inputs[0].shape[1], t.shape[1], short(window.kernel)))
-    return s.layer(t, call(f"nn.{kind}", *sizes, **options, bias=None if len(t.inputs) > 2 else False), x)
+    kind = kind if t.op == "QuantConv" else f"nn.{kind}"
+    return s.layer(t, call(kind, *sizes, **options, bias=None if len(t.inputs) > 2 else False), x)
 
 
 def _conv(s: Namespace, t: Tensor) -> str:

@@ -74,7 +74,7 @@ def name_product(t: Tensor, usage: Usage) -> Tensor | None:
     x, scale, attrs = _as_bytes(source)
     attrs |= {"weight_zero_point": grid.zero_point} if grid.zero_point else {}
     attrs |= {key: value for key, value in t.attrs.items() if key != "output_padding"}
-    y = Tensor(_QUANTISED[t.op], (x, constant(grid.stored, _INT8)), t.shape, attrs)
+    y = Tensor(_QUANTISED[t.op], (x, constant(grid.stored, _INT8, stored=weight.stored)), t.shape, attrs)
     channels = (-1,) + (1,) * (len(t.shape) - 2) * (t.op == "Conv")
     if np.any((factor := scale * grid.scale) != 1):
         y = elementwise("Dequantize", y, constant(compact(np.reshape(factor, channels))))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from btdsec.graph.ir import FLOAT, Tensor, constant
-from btdsec.graph.levels import fits, is_whole
+from btdsec.graph.levels import bounds, fits, is_whole
 from btdsec.graph.ops import MOVES, scalar, with_constant
 from btdsec.graph.rewrites.engine import Usage, with_attrs, with_inputs
 
@@ -90,10 +90,18 @@ def absorb_tail(t: Tensor, usage: Usage) -> Tensor | None:
     if clamp := _clamp(t):
         return _within(x, _limits(x), clamp)
     zero, (low, high) = _level(t, "Add"), _limits(x)
-    is_stored = (low >= -128 and high == 127) or (low >= 0 and high == 255 and zero != -128)
+    least, most = bounds(x) or (low, high)
+    is_stored = (least >= -128 and most == 127) or (least >= 0 and most == 255 and zero != -128)
     if not zero or abs(zero) > _MAX_ZERO_POINT or "zero_point" in x.attrs or is_stored:
         return None
     return _within(with_attrs(x, zero_point=zero), (low + zero, high + zero), (-math.inf, math.inf))
+
+
+def drop_clamp(t: Tensor, usage: Usage) -> Tensor | None:
+    """One that no level can reach."""
+    clamp = _clamp(t)
+    found = clamp and bounds(t.inputs[0])
+    return t.inputs[0] if clamp and found and clamp[0] <= found[0] and found[1] <= clamp[1] else None
 
 
 def drop_round_trip(t: Tensor, usage: Usage) -> Tensor | None:
@@ -113,4 +121,4 @@ def sink_past_table(t: Tensor, usage: Usage) -> Tensor | None:
     return with_inputs(move, Tensor("Lookup", (x, t.inputs[1]), x.shape, t.attrs, t.dtype))
 
 
-RULES = (name_quantize, absorb_tail, drop_round_trip, sink_past_table)
+RULES = (name_quantize, absorb_tail, drop_clamp, drop_round_trip, sink_past_table)
