@@ -34,6 +34,7 @@ def make_target(
     args: Sequence[str] | None = None,
     setup: str | int | Sequence[str | int] | None = None,
     call: Sequence[str | int | float] | None = None,
+    member: str | int | None = None,
 ) -> Target:
     if input_shape is not None and not (len(input_shape) and all(_is_length(length) for length in input_shape)):
         raise InputError(f"target.input_shape is {input_shape!r}. Give positive whole numbers, as in [1,3,224,224].")
@@ -51,6 +52,7 @@ def make_target(
         None if args is None else tuple(map(str, args)),
         None if setup is None else tuple(name if isinstance(name, int) else str(name) for name in setup),
         None if call is None else tuple(word if isinstance(word, int | float) else str(word) for word in call),
+        f"{member:#x}" if isinstance(member, int) else member,
     )
 
 
@@ -145,6 +147,7 @@ class Binary:
         return {
             **_identify(path),
             "format": program.format,
+            **({"member": program.member} if program.member else {}),
             "isa": program.image.isa,
             "settings": {key: _json_form(value) for key, value in given.items()},
             "companions": {role: _identify(file) for role, file in program.companions.items() if file.exists()},

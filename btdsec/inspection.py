@@ -8,6 +8,7 @@ from typing import Any
 from btdsec.binary import make_target
 from btdsec.run_folder import Location
 from btdsec.tracer import formats, provenance
+from btdsec.tracer.formats.networks import SeveralNetworksError
 from btdsec.tracer.program import Program, View
 
 
@@ -24,9 +25,14 @@ class Inspection:
 
 def inspect(path: Location, **target: Any) -> Inspection:
     """The keywords are those of `decompile`'s target."""
-    program = formats.load(make_target(path, **target))
+    try:
+        program = formats.load(make_target(path, **target))
+    except SeveralNetworksError as several:
+        return _listing(several)
     facts = {
         "File": f"{program.path} ({program.path.stat().st_size:,} bytes)",
+        **({"Member": program.member} if program.member else {}),
+        **({"Other builds": ", ".join(program.other_builds)} if program.other_builds else {}),
         "Format": program.format,
         **{role.capitalize(): str(file) for role, file in program.companions.items()},
         "Input": ", ".join(map(_port, program.inputs)),
@@ -34,6 +40,18 @@ def inspect(path: Location, **target: Any) -> Inspection:
         **_contents(program),
     }
     return Inspection(facts, list(provenance.describe(program)))
+
+
+def _listing(several: SeveralNetworksError) -> Inspection:
+    path = next(iter(several.programs.values())).path
+    facts = {
+        "File": f"{path} ({path.stat().st_size:,} bytes)",
+        "Networks": f"{len(several.programs)}; choose one with target.member",
+    }
+    for number, (name, program) in enumerate(several.programs.items(), 1):
+        ports = (", ".join(map(_port, views)) for views in (program.inputs, program.outputs))
+        facts[f"Network {number}"] = f"{name}: {program.format}, {program.image.isa}, {' to '.join(ports)}"
+    return Inspection(facts, [])
 
 
 def _port(view: View) -> str:

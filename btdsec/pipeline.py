@@ -49,6 +49,7 @@ def decompile(
     args: Sequence[str] | None = None,
     setup: str | int | Sequence[str | int] | None = None,
     call: Sequence[str | int | float] | None = None,
+    member: str | None = None,
     output_dir: Location | None = None,
     overwrite: bool = False,
     failure_dir: Location | None = None,
@@ -59,8 +60,9 @@ def decompile(
     `failure_dir` gets that report instead, for a caller that writes the model itself.
     """
     target = make_target(
-        path, entry=entry, input_shape=input_shape, graph=graph, weights=weights, args=args, setup=setup, call=call
-    )
+        path, entry=entry, input_shape=input_shape, graph=graph, weights=weights, args=args, setup=setup, call=call,
+        member=member,
+    )  # fmt: skip
     if output_dir is not None:
         check_free(output_dir, overwrite)
     binary = Binary(target)

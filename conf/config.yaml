@@ -27,6 +27,7 @@ target:
   args: null
   setup: null
   call: null
+  member: null
 
 # The folder of an earlier run, for replay and export.
 run: null

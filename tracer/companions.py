@@ -8,15 +8,18 @@ from pathlib import Path
 
 from btdsec.tracer import limits
 from btdsec.tracer.errors import InputError
+from btdsec.tracer.reader import Member
 
 HEAD_SIZE = 4096
 
 
 def head_of(path: Path) -> bytes:
     try:
+        if isinstance(path, Member):
+            return bytes(next(iter(path.part.read()), b"")[:HEAD_SIZE])
         with path.open("rb") as file:
             return file.read(HEAD_SIZE)
-    except OSError:
+    except (OSError, InputError):
         return b""  # an unreadable neighbour is no candidate
 
 
@@ -29,12 +32,28 @@ def files_below(path: Path) -> list[Path]:
     return sorted(file for file in found if file.is_file() and not file.is_symlink())
 
 
+def named_beside(binary: Path, name: str) -> Path | None:
+    """The file of this name in the binary's own folder, on disk or in its archive."""
+    if isinstance(binary, Member):
+        return next((other for other in binary.neighbours if other.parts == (*binary.parts[:-1], name)), None)
+    found = binary.parent / name
+    return found if found.name == name and found.is_file() else None
+
+
+def _fitting(binary: Path, fits: Callable[[Path], bool]) -> list[Path]:
+    """An app keeps its libraries and its assets apart, so the rest of an archive counts if the folder has nothing."""
+    if isinstance(binary, Member):
+        found: list[Path] = [other for other in binary.neighbours if other is not binary and fits(other)]
+        return [other for other in found if other.parts[:-1] == binary.parts[:-1]] or found
+    try:
+        return sorted(path for path in binary.parent.iterdir() if path != binary and path.is_file() and fits(path))
+    except OSError:
+        return []
+
+
 def beside(binary: Path, key: str, fits: Callable[[Path], bool]) -> Path | None:
     """The one clear candidate in the binary's folder: the only one, or the only one that shares its name."""
-    try:
-        found = sorted(path for path in binary.parent.iterdir() if path != binary and path.is_file() and fits(path))
-    except OSError:
-        return None
+    found = _fitting(binary, fits)
     namesakes = [path for path in found if path.name.startswith(f"{binary.stem}.")]
     if len(found) > 1 and len(namesakes) != 1:
         names = ", ".join(path.name for path in found[:10])

@@ -49,6 +49,7 @@ class Image:
     soft_float: bool = False  # 32-bit ARM only: floats are passed to functions in core registers
     unknown: tuple[Unknown, ...] = ()
     carried: tuple[range, ...] = ()  # ascending; they hold whatever an earlier call's input left there
+    windows: bool = False  # x86-64 only: its functions follow Microsoft's calling convention, and not System V's
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,6 +142,8 @@ class Program:
     companions: dict[str, Path] = field(default_factory=dict)
     launch: Launch | None = None  # the call can only be made inside this running executable
     linkage: Linkage | None = None
+    member: str | None = None  # its name for `target.member`, where the file can hold several networks
+    other_builds: tuple[str, ...] = ()  # the members that are builds of the same file for other processors
 
     @property
     def shows_tensors(self) -> bool:

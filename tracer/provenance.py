@@ -46,7 +46,7 @@ def _isa(program: Program, code: list[Disassembled]) -> Finding:
     found = extensions(program.image.isa, code)
     verdict = program.image.isa + (f" with {', '.join(found)}" if found else "")
     counts = "".join(f", {count:,} {name}" for name, count in found.items())
-    return Finding("ISA", verdict, f"the ELF header; of {len(code):,} instructions sampled from the kernels{counts}")
+    return Finding("ISA", verdict, f"the file's header; of {len(code):,} instructions sampled from the kernels{counts}")
 
 
 def _compiler(program: Program) -> Finding:

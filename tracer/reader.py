@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import io
 import mmap
 import struct
-from pathlib import Path
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path, PosixPath
 from typing import Any
 
 import numpy as np
@@ -19,8 +23,57 @@ class _Mapped(mmap.mmap):
     path: Path
 
 
+@dataclass(frozen=True)
+class Part:
+    """One piece of a container, as the container's parser describes it."""
+
+    name: str
+    size: int
+    read: Callable[[], Iterable[bytes | np.ndarray]]  # its decoded bytes, in pieces
+    put: Callable[[bytearray, bytes], None] | None = None  # writes other contents into a copy of the container
+    address: int | None = None  # in a flash image: where it lies in the device's memory
+
+
+class Member(PosixPath):
+    """The name of a part, which `map_file` reads from memory.
+
+    It continues the path of its container. That is a file and no folder, so whatever the part is called, the system
+    can never open or create anything under this name.
+    """
+
+    part: Part
+    container: Path
+    neighbours: list[Member]  # all parts of the same container
+    _cached: Callable[[], _Mapped | None]
+
+    @classmethod
+    def of(cls, container: Path, part: Part, neighbours: list[Member]) -> Member:
+        steps = (step for step in printable(part.name, 400).split("/") if step not in ("", ".", ".."))
+        member = cls(f"{container}/{'/'.join(steps) or 'unnamed'}")
+        member.part, member.container, member.neighbours, member._cached = part, container, neighbours, lambda: None
+        return member
+
+    def contents(self) -> np.ndarray:
+        """Its bytes, which are unpacked again only once nothing refers to them."""
+        if (mapped := self._cached()) is None:
+            mapped = _Mapped(-1, self.part.size, flags=mmap.MAP_PRIVATE)
+            for piece in self.part.read():
+                if mapped.tell() + len(piece) > self.part.size:
+                    raise InputError(f"{self} is damaged: it is longer than its header says. Copy the file again.")
+                mapped.write(piece)  # type: ignore[arg-type]
+            if mapped.tell() < self.part.size:
+                raise InputError(f"{self} is truncated. Copy the file again.")
+            mapped.path, self._cached = self, weakref.ref(mapped)
+        return np.frombuffer(memoryview(mapped).toreadonly(), np.uint8)
+
+
+def outermost(path: Path) -> Path:
+    """The file on disk that is, or holds, this one."""
+    return outermost(path.container) if isinstance(path, Member) else path
+
+
 def origin_of(array: np.ndarray) -> tuple[Path, range] | None:
-    """The file and the offsets of an array that is a view of what `map_file` gave."""
+    """The file or `Member`, and the offsets in it, of an array that is a view of what `map_file` gave."""
     owner: Any = array
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
@@ -32,6 +85,8 @@ def origin_of(array: np.ndarray) -> tuple[Path, range] | None:
 
 def map_file(path: Path) -> np.ndarray:
     """The bytes of a file, read-only and paged in on demand."""
+    if isinstance(path, Member):
+        return path.contents()
     try:
         if not path.exists():
             raise InputError(f"{path} does not exist. Check the path.")
@@ -56,6 +111,38 @@ def starts_with(data: np.ndarray, magic: bytes) -> bool:
 def printable(text: str, length: int = 120) -> str:
     """Text from a binary, made safe to show in a terminal."""
     return ascii(text[:length])[1:-1]
+
+
+class Stream(io.RawIOBase):
+    """A file object over mapped bytes, which never allocates more than they hold."""
+
+    def __init__(self, data: np.ndarray) -> None:
+        self.data, self.position = data, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        chunk = self.read(len(buffer))
+        buffer[: len(chunk)] = chunk
+        return len(chunk)
+
+    def tell(self) -> int:
+        return self.position
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        if (position := offset + (0, self.position, len(self.data))[whence]) < 0:
+            raise OSError("a position lies before its start")
+        self.position = position
+        return self.position
+
+    def read(self, size: int | None = -1) -> bytes:
+        chunk = self.data[self.position :][: size if size is not None and size >= 0 else None].tobytes()
+        self.position += len(chunk)
+        return chunk
 
 
 class Reader:

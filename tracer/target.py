@@ -18,3 +18,4 @@ class Target:
     args: tuple[str, ...] | None = None
     setup: tuple[str | int, ...] | None = None  # functions to call once; none at all if it is empty
     call: tuple[str | int | float, ...] | None = None  # the entry's arguments
+    member: str | None = None  # which network, where the file holds several

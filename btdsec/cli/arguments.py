@@ -37,7 +37,7 @@ keys, written key=value (--cfg shows them all):
   assess.*      seconds, budgets
   experiment    deepinversion_resnet18, pgd_resnet18, transfer_resnet18, distill_digits
   data.*        path, labels, class_names, limit, mean, std, scale, layout, bgr, fit, resize
-  target.*      entry, input_shape, graph, weights, args, setup, call: only where the file does not tell
+  target.*      entry, input_shape, graph, weights, args, setup, call, member: only where the file does not tell
   output_dir, overwrite, seed, device
 
 assess, attack and recompile also take the folder of an earlier decompile as FILE.

@@ -35,6 +35,7 @@ class TargetSettings:
     args: list | None
     setup: str | int | list | None = None
     call: list | None = None
+    member: str | int | None = None
 
     def __post_init__(self) -> None:
         shape = self.input_shape
@@ -52,6 +53,7 @@ class TargetSettings:
             "args": None if self.args is None else tuple(map(str, self.args)),
             "setup": self.setup,
             "call": self.call,
+            "member": self.member,
         }
         return {key: value for key, value in hints.items() if value is not None}
 

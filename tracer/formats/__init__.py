@@ -6,10 +6,13 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
+from btdsec.tracer.companions import head_of
 from btdsec.tracer.errors import InputError, RunError, StateError, UnsupportedError
+from btdsec.tracer.formats import containers, macho, networks, pe, unreadable
 from btdsec.tracer.formats.elf import Elf, load_elf
 from btdsec.tracer.formats.elf_file import MAGIC
 from btdsec.tracer.formats.function import firmware, plain
@@ -19,25 +22,43 @@ from btdsec.tracer.formats.objects import is_object, load_objects
 from btdsec.tracer.formats.startup import started
 from btdsec.tracer.formats.tvm import executable, relax, relay
 from btdsec.tracer.program import Program
-from btdsec.tracer.reader import map_file, starts_with
+from btdsec.tracer.reader import Member, map_file, starts_with
 from btdsec.tracer.target import Target
 
 __all__ = ["load"]
 
-# What people often bring in place of a binary, by its first bytes.
-OTHER_FILES = {
-    b"MZ": "a Windows program. Use a build for Linux or bare metal",
-    b"\xcf\xfa\xed\xfe": "a macOS program. Use a build for Linux or bare metal",
-    b"\x1f\x8b": "a gzip archive. Unpack it and name the binary inside",
-    b"PK\x03\x04": "a zip archive. Unpack it and name the binary inside",
-    b"\xb7\x9c\x04\x05\x4f\x8d\xe5\xf7": "a TVM parameter file. Name the library that goes with it",
-}
-
 
 def load(target: Target) -> Program:
-    program = _unpacked(target, map_file(target.path))
+    map_file(target.path)  # which says why a file cannot be read
+    try:
+        if containers.container_of(target.path) and not _is_binary(target.path):
+            return networks.search(target, _is_binary, _binary)
+        return _binary(target, [target.path])
+    except UnsupportedError as refusal:
+        refusal.args = (f"{refusal} {unreadable.explanation(target.path)}".rstrip(),)
+        raise
+
+
+def _is_binary(path: Path) -> bool:
+    head = np.frombuffer(head_of(path), np.uint8)
+    return any(claims(head) for claims, _ in BINARIES)
+
+
+def _binary(target: Target, files: list[Path]) -> Program:
+    data = map_file(target.path)
+    if len(files) > 1:
+        program = _model(load_objects(target.path, *map(map_file, files)), target)
+    elif read := next((read for claims, read in BINARIES if claims(data)), None):
+        program = read(target, data)
+    else:
+        raise UnsupportedError(
+            f"{target.path} is not an ELF, PE or Mach-O file, an IREE module, an archive, or a flash image with a "
+            "Cortex-M vector table. Name the compiled binary."
+        )
     if not (program.calls and program.inputs and program.outputs):
         raise UnsupportedError(f"{target.path} holds no neural network: its graph computes nothing from an input.")
+    if target.member is not None and program.member is None:
+        raise InputError(f"{target.path.name} holds one network, so target.member has no meaning. Leave it out.")
     source, given = program.inputs[0], target.input_shape
     if given is not None and math.prod(given) != source.buffer.size:
         taken = list(source.shape or [source.buffer.size])
@@ -45,26 +66,16 @@ def load(target: Target) -> Program:
     return program
 
 
-def _unpacked(target: Target, data: np.ndarray) -> Program:
-    for claims, read in CONTAINERS:
-        if claims(data):
-            return read(target, data)
-    unknown = "not an ELF file or an IREE module. Name the compiled binary"
-    what = next((what for magic, what in OTHER_FILES.items() if starts_with(data, magic)), unknown)
-    raise UnsupportedError(f"{target.path} is {what}.")
-
-
 def _iree(target: Target, data: np.ndarray) -> Program:
     _refuse_keys(target, "an IREE module", "setup", "call")
     return iree.load(target, data)
 
 
-def _objects(target: Target, data: np.ndarray) -> Program:
-    return _function(load_objects(target.path, data), target)
+def _code(read: Callable[[Path, np.ndarray], Elf], target: Target, data: np.ndarray) -> Program:
+    return _model(read(target.path, data), target)
 
 
-def _elf(target: Target, data: np.ndarray) -> Program:
-    elf = load_elf(target.path, data)
+def _model(elf: Elf, target: Target) -> Program:
     if executable.claims(elf):
         elf = executable.with_registered_symbols(elf)
     return next(read for claims, read in MODEL_FORMATS if claims(elf))(elf, target)
@@ -103,6 +114,8 @@ def _executable(elf: Elf, target: Target) -> Program:
     from btdsec.tracer.formats import standalone  # it needs Linux, and SciPy is slow to import
 
     whole = standalone.claims(target) and not (target.setup or target.call)
+    if whole and isinstance(target.path, Member):
+        raise UnsupportedError(f"{target.path} cannot run whole inside its archive. Unpack it.")
     if whole and (target.entry is None or target.args == ()):
         return standalone.load(elf, target)
     try:
@@ -116,10 +129,12 @@ def _executable(elf: Elf, target: Target) -> Program:
 
 
 # Each row is a quick test, and the reader for what passes it. The first that claims a file gets it.
-CONTAINERS: list[tuple[Callable[[np.ndarray], bool], Callable[[Target, np.ndarray], Program]]] = [
+BINARIES: list[tuple[Callable[[np.ndarray], bool], Callable[[Target, np.ndarray], Program]]] = [
     (iree_module.claims, _iree),
-    (is_object, _objects),
-    (partial(starts_with, magic=MAGIC), _elf),
+    (is_object, partial(_code, load_objects)),
+    (partial(starts_with, magic=MAGIC), partial(_code, load_elf)),
+    (pe.claims, partial(_code, pe.load)),
+    (macho.claims, partial(_code, macho.load)),
 ]
 MODEL_FORMATS: list[tuple[Callable[[Elf], bool], Callable[[Elf, Target], Program]]] = [
     (relax.claims, partial(_tvm, relax.load)),

@@ -12,7 +12,7 @@ import numpy as np
 
 from btdsec.tracer import limits
 from btdsec.tracer.architectures import ARCHITECTURES
-from btdsec.tracer.companions import head_of
+from btdsec.tracer.companions import head_of, named_beside
 from btdsec.tracer.errors import InputError
 from btdsec.tracer.formats.dynamic import Relocation
 from btdsec.tracer.formats.elf_file import MAGIC, is_soft_float, isa_of, parsed
@@ -38,6 +38,8 @@ class Indirect(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Elf:
+    """A loaded binary. PE, Mach-O and flash images are brought into the same form."""
+
     path: Path
     kind: str  # "library", "executable" (needs an operating system), "firmware" or "object"
     image: Image
@@ -53,6 +55,8 @@ class Elf:
     linkage: Linkage | None = None
     setup: tuple[int, ...] = ()  # the user's set-up functions that have run
     initialised: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # the words that start-up changed
+    starts: tuple[int, ...] = ()  # of functions without a name, where the container lists them
+    initialisers: tuple[int, ...] = ()  # what a DLL's one constructor calls; they run alone if it cannot finish
 
 
 class Loader:
@@ -156,9 +160,8 @@ def load_elf(path: Path, data: np.ndarray, *, alone: bool = False) -> Elf:
         modules = [ElfModule(path, data, file, ARCHITECTURES[isa_of(path, file)].addresses.start)]
         for module in modules:  # breadth first, as it grows
             for name in () if alone else module.needed:
-                sibling = path.parent / name
-                is_new = sibling.name == name and all(name != other.path.name for other in modules)
-                if is_new and not RUNTIMES.match(name) and sibling.is_file() and head_of(sibling).startswith(MAGIC):
+                is_new = all(name != other.path.name for other in modules) and not RUNTIMES.match(name)
+                if is_new and (sibling := named_beside(path, name)) and head_of(sibling).startswith(MAGIC):
                     limits.LIBRARIES.check(len(modules))
                     modules += _sibling(sibling, modules)
         return Loader(modules).load()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import struct
 import zlib
 from collections.abc import Iterator
@@ -20,7 +19,7 @@ from btdsec.tracer import limits
 from btdsec.tracer.architectures import ARCHITECTURES
 from btdsec.tracer.errors import InputError, UnsupportedError
 from btdsec.tracer.program import Isa
-from btdsec.tracer.reader import printable
+from btdsec.tracer.reader import Stream, printable
 
 MAGIC = b"\x7fELF"
 ISAS: dict[tuple[str, int], Isa] = {
@@ -34,29 +33,10 @@ PARSE_ERRORS = (
 )  # fmt: skip
 
 
-class _Stream(io.RawIOBase):
-    """A file object over mapped bytes, which never allocates more than they hold."""
-
-    def __init__(self, data: np.ndarray) -> None:
-        self.data, self.position = data, 0
-
-    def tell(self) -> int:
-        return self.position
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self.position = offset + (0, self.position, len(self.data))[whence]
-        return self.position
-
-    def read(self, size: int | None = -1) -> bytes:
-        chunk = self.data[self.position :][: size if size is not None and size >= 0 else None].tobytes()
-        self.position += len(chunk)
-        return chunk
-
-
 @contextmanager
 def parsed(path: Path, data: np.ndarray) -> Iterator[Any]:
     try:
-        yield ELFFile(_Stream(data))  # type: ignore[arg-type]
+        yield ELFFile(Stream(data))  # type: ignore[arg-type]
     except PARSE_ERRORS as cause:
         raise InputError(f"{path} is truncated or damaged ({printable(str(cause))}). Copy the file again.") from cause
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +18,22 @@ from btdsec.tracer.formats.elf import Elf
 from btdsec.tracer.formats.elf_file import MAGIC, bounded, contents, is_soft_float, isa_of, parsed
 from btdsec.tracer.formats.imports import Imports
 from btdsec.tracer.formats.relocations import RULES, THUMB_BRANCHES, RelocationSite
-from btdsec.tracer.memory import PAGE, align
+from btdsec.tracer.memory import PAGE, align, segment_at
 from btdsec.tracer.program import Segment
 from btdsec.tracer.reader import Reader, starts_with
 
 ARCHIVE = b"!<arch>\n"
 BASE = 0x6000_0000  # low enough for 32-bit absolute addresses
+MAX_SEGMENTS = 256  # of one kind
 WRITE, ALLOCATE, EXECUTE = 1, 2, 4
 
 
+def is_elf_object(head: bytes) -> bool:
+    return head.startswith(MAGIC) and head[16:18] == b"\1\0"
+
+
 def is_object(data: np.ndarray) -> bool:
-    return starts_with(data, ARCHIVE) or (starts_with(data, MAGIC) and data[16:18].tobytes() == b"\1\0")
+    return starts_with(data, ARCHIVE) or is_elf_object(data[:18].tobytes())
 
 
 def members(path: Path, data: np.ndarray) -> Iterator[np.ndarray]:
@@ -53,6 +60,10 @@ class Unit:
     def address(self, symbol: Any) -> int | None:
         section = self.placed.get(symbol["st_shndx"])
         return None if section is None else int(section.address + symbol["st_value"])
+
+    def source(self, index: int) -> np.ndarray:
+        section = self.sections[index]
+        return self.data[section["sh_offset"] :][: 0 if section["sh_type"] == "SHT_NOBITS" else section["sh_size"]]
 
     def relocations(self) -> list[tuple[Segment, Any]]:
         tables = [s for s in self.sections if s["sh_type"] in ("SHT_REL", "SHT_RELA") and s["sh_info"] in self.placed]
@@ -93,17 +104,27 @@ class Linker:
             unit.placed[index] = Segment(self.end + offset, whole.data[offset : offset + section["sh_size"]])
             if section["sh_type"] != "SHT_NOBITS":
                 unit.placed[index].data[:] = contents(unit.data, section["sh_offset"], section["sh_size"])
-        self.segments += [whole] if size else []
+        self.segments += (
+            _with_sources(whole, [(unit.placed[i], unit.source(i)) for unit, i, _ in chosen]) if size else []
+        )
         self.end = align(whole.end, PAGE)
 
     def link(self) -> Elf:
         for unit, section, row in self.rows:
             self._relocate(section, row, self._resolve(unit, unit.symbols[row["r_info_sym"]]))
+        self._provide()
         soft_float = any(is_soft_float(unit.file) for unit in self.units)
         code = next((segment.address for segment in self.segments if segment.executable), BASE)
         image = self.imports.image(self.isa, [*self.segments, self.got], code, soft_float)
         exports, constructors = tuple(self.functions), self._constructors()
         return Elf(self.path, "object", image, self.symbols, self.functions, exports, 0, constructors, self._cleared())
+
+    def _provide(self) -> None:
+        """TVM's runtime fills these pointers in when it opens a library."""
+        for name, address in self.symbols.items():
+            if name.startswith("__TVM") and (segment := segment_at(self.segments, address)) and segment.writable:
+                place = contents(segment.data, address - segment.address, pointer_size(self.isa))
+                _put(place, self.imports.function(name.removeprefix("__")))
 
     def _placed(self, kind: str) -> list[tuple[str, Segment]]:
         return [
@@ -139,12 +160,26 @@ class Linker:
         _put(place, rule(RelocationSite(old, target + addend, section.address + offset, got + slot + addend, got)))
 
 
+def _with_sources(whole: Segment, sections: list[tuple[Segment, np.ndarray]]) -> list[Segment]:
+    """The segment, cut at each large section of data, so that weights can be traced to their place in the file."""
+    large = sorted((row for row in sections if len(row[1]) and not whole.executable), key=lambda row: -len(row[1]))
+    sources = {whole.address: None} | {section.address: source for section, source in large[:MAX_SEGMENTS]}
+    return [
+        replace(
+            whole, address=start, data=whole.data[start - whole.address : stop - whole.address], source=sources[start]
+        )
+        for start, stop in pairwise([*sorted(sources), whole.end])
+    ]
+
+
 def _put(place: np.ndarray, value: int) -> None:
     place[:] = list((value % (1 << 8 * len(place))).to_bytes(len(place), "little"))
 
 
-def load_objects(path: Path, data: np.ndarray) -> Elf:
-    parts = bounded(members(path, data)) if starts_with(data, ARCHIVE) else [data]
+def load_objects(path: Path, *files: np.ndarray) -> Elf:
+    parts = [
+        part for data in files for part in (bounded(members(path, data)) if starts_with(data, ARCHIVE) else [data])
+    ]
     if not parts:
         raise UnsupportedError(f"The archive {path} holds no ELF object. Use a build for Linux or bare metal.")
     with ExitStack() as stack:

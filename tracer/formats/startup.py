@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from btdsec.tracer.architectures import ARCHITECTURES, pointer_size
+from btdsec.tracer.disassembly import explore
 from btdsec.tracer.errors import BtdsecError, InputError, LimitError, RunError, UnsupportedError
 from btdsec.tracer.formats.elf import Elf
 from btdsec.tracer.formats.entries import entry_named
@@ -63,10 +64,27 @@ def _construct(elf: Elf, rehearsal: Rehearsal) -> list[Unknown]:
                 f"The network reads memory that the constructor at {entry - elf.image.base:#x} fills, "
                 f"and that constructor cannot run here. {cause}"
             )
-            unknown.append(Unknown(around(references(elf.image, entry, elf.relocated).variables), refusal))
+            unknown.append(Unknown(around(_variables(elf, entry, rehearsal)), refusal))
+            unknown += _construct(replace(elf, constructors=elf.initialisers, initialisers=()), rehearsal)
         except LimitError as cause:
             raise LimitError(f"The constructor at {entry - elf.image.base:#x} does not finish. {cause}") from cause
     return unknown
+
+
+def _variables(elf: Elf, entry: int, rehearsal: Rehearsal) -> set[int]:
+    """Those that a failed constructor may have had to fill.
+
+    A C runtime that is linked into a DLL needs Windows to start. The constants that it names are not in doubt, nor
+    are its notes of the processor's features, which only choose among routines that do the same.
+    """
+    found = references(elf.image, entry, elf.relocated)
+    if not elf.image.windows:
+        return found.variables
+    features = set()
+    for start in found.functions:
+        if any(row.mnemonic == "cpuid" for row in explore(elf.image, start).instructions.values()):
+            features |= references(elf.image, start, elf.relocated).variables
+    return {at for at in found.variables - features if not rehearsal.space.integer(at, 4) and at + 4 not in features}
 
 
 def around(addresses: set[int]) -> tuple[range, ...]:

@@ -6,7 +6,7 @@ import struct
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import unicorn as uc
@@ -19,6 +19,7 @@ from btdsec.tracer.architectures import ARCHITECTURES, pointer_size
 from btdsec.tracer.errors import RunError
 from btdsec.tracer.memory import PAGE, AddressSpace
 from btdsec.tracer.program import Image, Isa
+from btdsec.tracer.runners import windows
 from btdsec.tracer.runners.libc import Heap, Library, get_float
 from btdsec.tracer.runners.machine import Invocation, aborted, bad_access, bad_instruction
 from btdsec.tracer.runners.space import READ, WRITE, Space, Span
@@ -40,6 +41,7 @@ class Convention:
     link: int | None  # None: the return address is on the stack
     floats: dict[int, int]  # the first floating-point register, by the operand's size
     ret: bytes
+    home: int = 0  # words that the caller leaves free below the arguments on the stack
 
 
 CONVENTIONS: dict[Isa, Convention] = {
@@ -63,8 +65,15 @@ CONVENTIONS: dict[Isa, Convention] = {
         {4: a32.UC_ARM_REG_S0, 8: a32.UC_ARM_REG_D0}, bytes.fromhex("1eff2fe1"),
     ),
 }  # fmt: skip
+WINDOWS = replace(
+    CONVENTIONS["x86-64"], arguments=tuple(getattr(x86, f"UC_X86_REG_{n}") for n in ("RCX", "RDX", "R8", "R9")), home=4
+)
 THUMB_RETURN = bytes.fromhex("7047")
 FPU_ENABLED, SSE_ENABLED = 1 << 30, 0x600
+
+
+def convention_of(image: Image) -> Convention:
+    return WINDOWS if image.windows else CONVENTIONS[image.isa]
 
 
 @dataclass(frozen=True)
@@ -92,7 +101,7 @@ class Emulator:
 
     def __init__(self, space: Space, workspace: Workspace) -> None:
         self.space, self.image, self.workspace = space, space.image, workspace
-        self.convention, self.width = CONVENTIONS[self.image.isa], pointer_size(self.image.isa)
+        self.convention, self.width = convention_of(self.image), pointer_size(self.image.isa)
         self.library = Library(space, workspace.heap)
         self.cpu = cast(Any, uc.Uc(self.convention.arch, self.convention.mode))  # its stubs lack the controls
         self.cpu.ctl_set_cpu_model(self.convention.model)
@@ -109,6 +118,8 @@ class Emulator:
             self.cpu.hook_add(uc.UC_HOOK_INSN, self._on_trap, None, 1, 0, x86.UC_X86_INS_SYSCALL)
             self.cpu.reg_write(x86.UC_X86_REG_FS_BASE, workspace.heap.reserved + PAGE)  # for the stack canary
             self.cpu.reg_write(x86.UC_X86_REG_CR4, self.cpu.reg_read(x86.UC_X86_REG_CR4) | SSE_ENABLED)
+        if self.image.windows:
+            self.cpu.reg_write(x86.UC_X86_REG_GS_BASE, windows.thread_block(space))
         if self.image.isa == "arm":
             self.cpu.reg_write(a32.UC_ARM_REG_FPEXC, FPU_ENABLED)
         for address in space.stubs:
@@ -160,7 +171,7 @@ class Emulator:
 
     def prepare(self, arguments: Sequence[int]) -> None:
         convention, top = self.convention, self.workspace.stack.stop - PAGE
-        words = list(arguments[len(convention.arguments) :])
+        words = [*[0] * convention.home, *arguments[len(convention.arguments) :]]
         if convention.link is None:
             words, top = [self.space.exit, *words], top - self.width
         else:
@@ -183,7 +194,11 @@ class Emulator:
         return int(self.cpu.reg_read(self.convention.counter))
 
     def argument(self, index: int) -> int:
-        return int(self.cpu.reg_read(self.convention.arguments[index]))
+        convention = self.convention
+        if index < len(convention.arguments):
+            return int(self.cpu.reg_read(convention.arguments[index]))
+        word = index - len(convention.arguments) + convention.home + (convention.link is None)
+        return self.space.integer(self.cpu.reg_read(convention.stack) + self.width * word, self.width)
 
     def set_argument(self, index: int, value: int) -> None:
         self.cpu.reg_write(self.convention.arguments[index], value)

@@ -16,6 +16,7 @@ from typing import Any, cast
 from btdsec.tracer import limits
 from btdsec.tracer.errors import BtdsecError, RunError
 from btdsec.tracer.program import Linkage
+from btdsec.tracer.runners import windows
 from btdsec.tracer.runners.libc import (
     ALLOCATION,
     ERROR_REPORTERS,
@@ -75,6 +76,8 @@ class Native:
         for address, name in space.stubs.items():
             name = plain_name(name)
             code, target = ADAPTERS.get(name, (JUMP, name) if name in HOST_FUNCTIONS else (TRAP, None))
+            if space.image.windows and code != TRAP:
+                address = windows.bridge_stub(space, address)
             space.write(address, code)
             if target:
                 slots.append((space.offset(address + SLOT), target))
@@ -88,6 +91,8 @@ class Native:
             "memory": len(space.bytes) + limits.HEAP_SIZE.maximum + stacks_and_interpreter,
             "forwarded": {name: FORWARDED + index for index, name in enumerate(ALLOCATION) if heap},
         }
+        if space.image.windows:
+            plan["windows"] = {"call": windows.write_bridges(space), "thread": windows.thread_block(space)}
         if linkage is not None:
             files = [linkage.path, *linkage.siblings]
             plan["readable"] = [*map(str, files), *filter(os.path.exists, SYSTEM_FILES)]
@@ -120,6 +125,8 @@ class Native:
         self.process.close()
 
     def execute(self, steps: Sequence[Invocation], seconds: limits.Limit = limits.NATIVE_SECONDS) -> int:
+        if self.space.image.windows:
+            steps = [windows.bridged(self.space, Invocation(*step)) for step in steps]
         status, first, second = self.process.ask([Invocation(*step) for step in steps], seconds)
         while self.library and 0 <= status - FORWARDED < len(ALLOCATION):
             registers = _Forwarded((first, second))

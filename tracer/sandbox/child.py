@@ -46,6 +46,7 @@ SYS_OPEN, SYS_CLONE, SYS_EXECVE, SYS_EXIT_GROUP, SYS_OPENAT = 2, 56, 59, 231, 25
 SYS_PRLIMIT, SYS_SECCOMP, SYS_CLONE3, CLONE_THREAD, CLONE_UNTRACED = 302, 317, 435, 0x10000, 0x80_0000
 SYS_LANDLOCK_CREATE, SYS_LANDLOCK_ADD, SYS_LANDLOCK_RESTRICT = 444, 445, 446
 PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_SET_NO_NEW_PRIVS = 1, 4, 38
+ARCH_SET_GS = 0x1001
 MAP_SHARED, MAP_FIXED_NOREPLACE = 1, 0x100000
 M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
 LOAD, MASK, EQUALS, GIVE = 0x20, 0x54, 0x15, 0x06  # classic BPF
@@ -57,6 +58,7 @@ libc = ctypes.CDLL(None, use_errno=True)
 errno_location = ctypes.CFUNCTYPE(ctypes.POINTER(ctypes.c_int))(("__errno_location", libc))
 word = ctypes.c_uint64
 Task = ctypes.CFUNCTYPE(ctypes.c_int, word, ctypes.c_void_p, word)
+BridgedTask = ctypes.CFUNCTYPE(ctypes.c_int, word, word, ctypes.c_void_p, *[word] * 7)
 requests, replies = sys.stdin.buffer, 1
 library: OpenedLibrary | None = None
 
@@ -128,7 +130,9 @@ def read_only(paths: list[str]) -> None:
 class Pool:
     """TVMBackendParallelLaunch. ctypes lets go of the interpreter's lock while a task runs."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, bridge: int | None) -> None:
+        """Windows code is called through the `bridge`."""
+        self.bridge = bridge
         self.queues: list[SimpleQueue[Callable[[], int]]] = [SimpleQueue() for _ in range(size - 1)]
         self.results: SimpleQueue[int] = SimpleQueue()
         self.barrier, self.busy = threading.Barrier(size), False
@@ -139,10 +143,16 @@ class Pool:
         while True:
             self.results.put(queue.get()())
 
+    def _task(self, body: int) -> Callable[..., int]:
+        if self.bridge is None:
+            return Task(body)
+        bridged = BridgedTask(self.bridge)
+        return lambda *arguments: bridged(body, *arguments, *[0] * 6)
+
     def launch(self, body: int, closure: int, _tasks: int) -> int:
         if self.busy:
-            return int(Task(body)(0, struct.pack("QQ", 0, 1), closure))
-        self.busy, task, group = True, Task(body), struct.pack("QQ", 0, len(self.queues) + 1)
+            return int(self._task(body)(0, struct.pack("QQ", 0, 1), closure))
+        self.busy, task, group = True, self._task(body), struct.pack("QQ", 0, len(self.queues) + 1)
         for index, queue in enumerate(self.queues, start=1):
             queue.put(lambda index=index: task(index, group, closure))  # type: ignore[misc]
         statuses = [task(0, group, closure), *(self.results.get() for _ in self.queues)]
@@ -243,7 +253,10 @@ def run_natively(plan: dict[str, Any]) -> None:
         prctl(PR_SET_NO_NEW_PRIVS, 1)
         read_only(plan["readable"])
     threading.stack_size(STACK_SIZE)
-    pool, callback = Pool(plan["threads"]), ctypes.CFUNCTYPE(ctypes.c_int, word, word, word)
+    windows = plan.get("windows", {})
+    if windows:  # later threads inherit it
+        system_call(EMULATING["arch_prctl"], ARCH_SET_GS, windows["thread"])
+    pool, callback = Pool(plan["threads"], windows.get("call")), ctypes.CFUNCTYPE(ctypes.c_int, word, word, word)
     own = {"launch": callback(pool.launch), "wait": callback(pool.wait), "crash": callback(on_crash)}
     own |= forwarders(plan["forwarded"])
     pointers = {name: ctypes.cast(function, ctypes.c_void_p).value for name, function in own.items()}

@@ -36,7 +36,10 @@ def parse(words: Sequence[str | int | float], image: Image, weights: int | None)
         value, position = _value(word), len(given) + len(roles)
         if isinstance(value, np.float64) and bits == 32:
             raise InputError("target.call cannot pass a double to 32-bit ARM code. Use an entry that takes floats.")
-        if isinstance(value, np.floating) and not image.soft_float:
+        if isinstance(value, np.floating) and image.windows:  # where a float takes its place in both kinds of register
+            floats += [*[np.float32(0)] * (position - len(floats)), value][: max(4 - len(floats), 0)]
+            given[position] = int.from_bytes(value.tobytes(), "little")
+        elif isinstance(value, np.floating) and not image.soft_float:
             floats.append(value)
         elif isinstance(value, np.floating):
             given[position] = int(value.view(np.uint32))

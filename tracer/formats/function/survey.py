@@ -15,7 +15,7 @@ from btdsec.tracer.formats.function.elements import alike, could_be_floats
 from btdsec.tracer.memory import PAGE, AddressSpace, align
 from btdsec.tracer.program import Image
 from btdsec.tracer.runners.choice import Engine
-from btdsec.tracer.runners.emulator import CONVENTIONS, Emulator
+from btdsec.tracer.runners.emulator import Emulator, convention_of
 from btdsec.tracer.runners.machine import AccessError, Executor, Invocation
 from btdsec.tracer.runners.space import READ, WRITE
 
@@ -54,7 +54,7 @@ class Survey:
     def __init__(self, image: Image, entry: int, arguments: Arguments) -> None:
         self.entry, self.size = entry, 512 * limits.MIB // ARCHITECTURES[image.isa].memory_divisor
         addresses, given, self.floats = AddressSpace(image), arguments.given, arguments.floats
-        registers = min(len(CONVENTIONS[image.isa].arguments), 6)
+        registers = min(len(convention_of(image).arguments), 6)
         count = registers if arguments.roles is None else len(given) + len(arguments.roles)
         self.areas = {i: addresses.allocate(self.size) for i in range(count) if i not in given}
         self.arguments = tuple({**self.areas, **given}[i] for i in range(count))

@@ -111,7 +111,7 @@ class Tracer:
             return False
         # The packed wrapper was inlined, and what remains takes bare pointers. Integers may follow the last one.
         stack = emulator.cpu.reg_read(convention.stack)
-        spilled = [self.space.integer(stack + 8 * i, 8) for i in range(len(self.labelled) + 1)]
+        spilled = [self.space.integer(stack + 8 * (i + convention.home), 8) for i in range(len(self.labelled) + 1)]
         words += spilled[: max(len(self.labelled) + 1 - len(words), 0)]
         firsts = {word: words.index(word) for word in self.labelled if word in words}
         arguments = [self.labelled[w] if firsts.get(w) == i else w * (w < 1 << 31) for i, w in enumerate(words)]

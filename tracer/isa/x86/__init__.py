@@ -1,4 +1,4 @@
-"""x86-64 with SSE, AVX2, FMA and AVX-512, under the System V ABI."""
+"""x86-64 with SSE, AVX2, FMA and AVX-512, under the System V ABI or Microsoft's."""
 
 from __future__ import annotations
 
@@ -11,9 +11,11 @@ from btdsec.tracer.isa.x86 import avx512, doubles, masks, scalar, shuffles, vect
 from btdsec.tracer.isa.x86.operands import X86Immediate, X86Register, parse
 from btdsec.tracer.program import Image
 from btdsec.tracer.symbolic.machine import Machine
-from btdsec.tracer.symbolic.values import Value
+from btdsec.tracer.symbolic.values import Value, add
 
 ARGUMENTS = ("rdi", "rsi", "rdx", "rcx", "r8", "r9")
+WINDOWS_ARGUMENTS = ("rcx", "rdx", "r8", "r9")
+HOME_WORDS = 4  # on Windows a caller leaves these on the stack, for the callee to keep its arguments in
 _PACKED = shuffles.HANDLERS | vector.HANDLERS | doubles.HANDLERS
 HANDLERS = scalar.HANDLERS | _PACKED | {f"v{name}": handler for name, handler in _PACKED.items()}
 HANDLERS |= avx512.HANDLERS | masks.HANDLERS
@@ -61,6 +63,8 @@ class X86(InstructionSet):
         super().__init__(image)
         self._capstone = capstone.Cs(capstone.CS_ARCH_X86, capstone.CS_MODE_64)
         self._decoded: dict[int, tuple[int, int, str, str]] = {}
+        self.arguments = WINDOWS_ARGUMENTS if image.windows else ARGUMENTS
+        self._home = HOME_WORDS * image.windows
 
     def decode(self, address: int) -> Instruction:
         if address not in self._decoded:
@@ -72,21 +76,24 @@ class X86(InstructionSet):
         return register[0] == "r"
 
     def begin(self, machine: Machine, stack: int, arguments: Sequence[Value]) -> None:
-        machine.state.update(zip(ARGUMENTS, arguments, strict=False))
-        spilled = arguments[len(ARGUMENTS) :]
+        machine.state.update(zip(self.arguments, arguments, strict=False))
+        spilled = [*[0] * self._home, *arguments[len(self.arguments) :]]
         machine.state["rsp"] = stack - 8 * (len(spilled) % 2)
         for value in (*reversed(spilled), 0):
             scalar.push(machine, value)
 
     def invoke(self, machine: Machine, function: Value, arguments: Sequence[Value]) -> None:
-        machine.state.update(zip(ARGUMENTS, arguments, strict=False))
-        for _ in range(2):  # the second word keeps the stack aligned
+        machine.state.update(zip(self.arguments, arguments, strict=False))
+        for _ in range(2 + self._home):  # the second word keeps the stack aligned
             scalar.push(machine, 0)
         machine.call(function)
-        scalar.pop(machine)
+        for _ in range(1 + self._home):
+            scalar.pop(machine)
 
     def argument(self, machine: Machine, position: int) -> Value:
-        return machine.state[ARGUMENTS[position]]
+        if position < len(self.arguments):
+            return machine.state[self.arguments[position]]
+        return machine.load(add(machine.state["rsp"], 8 * (1 + self._home + position - len(self.arguments))), 8)
 
     def float_argument(self, machine: Machine, position: int) -> Value:
         return machine.state[f"v{position}.0"]
