@@ -10,13 +10,25 @@ if TYPE_CHECKING:
     from btdsec.binary import Binary, open_binary
     from btdsec.explanation import explain
     from btdsec.inspection import inspect
+    from btdsec.patching import patch
     from btdsec.pipeline import decompile
     from btdsec.recompilation import recompile
     from btdsec.recovered import Recovered, load
     from btdsec.tracer.errors import BtdsecError
 
 __version__ = "0.1.0"
-__all__ = ["Binary", "BtdsecError", "Recovered", "decompile", "explain", "inspect", "load", "open_binary", "recompile"]
+__all__ = [
+    "Binary",
+    "BtdsecError",
+    "Recovered",
+    "decompile",
+    "explain",
+    "inspect",
+    "load",
+    "open_binary",
+    "patch",
+    "recompile",
+]
 
 # A client's model is confidential. These libraries read their switch when they are imported, and workers inherit it.
 os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1", RAY_USAGE_STATS_ENABLED="0")
@@ -35,6 +47,7 @@ _HOMES = {
     "inspect": "inspection",
     "load": "recovered",
     "open_binary": "binary",
+    "patch": "patching",
     "recompile": "recompilation",
 }
 

@@ -106,11 +106,15 @@ class Binary:
         """Take the shapes from the recovered network, which knows them even where the file does not."""
         self._graph = graph
 
+    def check_unchanged(self) -> None:
+        """Raise if a file is no longer the one that the report describes."""
+        for file in (self.target, *self.target["companions"].values()):
+            _check_unchanged(Path(file["path"]), file["sha256"])
+
     @cached_property
     def program(self) -> Program:
         if self._recorded is not None:
-            for file in (self._recorded, *self._recorded["companions"].values()):
-                _check_unchanged(Path(file["path"]), file["sha256"])
+            self.check_unchanged()
         return formats.load(self._target)
 
     @cached_property

@@ -20,6 +20,7 @@ from btdsec.recovery.driver import recover
 from btdsec.report import stamped, write_report
 from btdsec.report.record import describe_kernels, describe_model, describe_stored, describe_verification
 from btdsec.run_folder import Location, check_free, staged
+from btdsec.storage import Storage
 from btdsec.tracer import provenance
 from btdsec.tracer.errors import (
     BtdsecError,
@@ -68,10 +69,10 @@ def decompile(
     binary = Binary(target)
     try:
         with _rare_collections():
-            network, verification, report = _recover(binary)
+            network, verification, report, storage = _recover(binary)
         if not verification.passed:
             _fail(verification, report, failure_dir or output_dir, overwrite)
-        recovered = Recovered(network, binary, report)
+        recovered = Recovered(network, binary, report, storage)
         if output_dir is not None:
             recovered.save(output_dir, overwrite)
     except BaseException:
@@ -91,7 +92,7 @@ def _rare_collections() -> Iterator[None]:
         gc.set_threshold(*usual)
 
 
-def _recover(binary: Binary) -> tuple[Graph, Verification, dict[str, Any]]:
+def _recover(binary: Binary) -> tuple[Graph, Verification, dict[str, Any], Storage]:
     seconds: dict[str, float] = {}
 
     @contextmanager
@@ -119,17 +120,17 @@ def _recover(binary: Binary) -> tuple[Graph, Verification, dict[str, Any]]:
                 verification = _verify(raised, network, observer, program, runner)
     with stage("describe", "Describing the kernels"):
         facts = {"target": binary.target, "provenance": [vars(found) for found in provenance.describe(program)]}
-        kernels = describe_kernels(raised)
+        kernels, storage = describe_kernels(raised), Storage(program, runner, raised, network)
     verified = describe_verification(verification)
     report = {
         "verdict": verified["summary"],
         **facts,
-        "model": describe_model(network) | {"stored": describe_stored(raised.stored)},
+        "model": describe_model(network) | {"stored": describe_stored(raised.stored), "weights": storage.record()},
         "verification": verified,
         "kernels": [row | verification.of_kernel(index) for index, row in enumerate(kernels)],
         "seconds": seconds,
     }
-    return network, verification, stamped(report)
+    return network, verification, stamped(report), storage
 
 
 def _verify(raised: Raised, network: Graph, observer: Observer, program: Program, runner: Runner) -> Verification:

@@ -25,13 +25,16 @@ from btdsec.tracer.errors import InputError
 if TYPE_CHECKING:
     import torch
 
+    from btdsec.storage import Storage
+
 # The parts of a report that decompiling wrote. A later run adds its own.
 _DECOMPILED = ("target", "model", "verification", "kernels", "provenance", "seconds")
 
 
 class Recovered:
-    def __init__(self, graph: Graph, binary: Binary, report: dict[str, Any]) -> None:
+    def __init__(self, graph: Graph, binary: Binary, report: dict[str, Any], storage: Storage | None = None) -> None:
         self.graph, self.binary, self.report = graph, binary, report
+        self.storage = storage  # where its weights lie, which only decompiling tells
         binary.shape_like(graph)
 
     def __enter__(self) -> Self:

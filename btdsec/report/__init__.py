@@ -18,7 +18,7 @@ import btdsec
 from btdsec.report.diagram import lay_out
 from btdsec.run_folder import REPORT, SCHEMA_VERSION
 
-__all__ = ["SCHEMA_VERSION", "Section", "stamped", "write_json", "write_report"]
+__all__ = ["SCHEMA_VERSION", "Section", "fragment", "stamped", "write_json", "write_report"]
 
 _LIBRARIES = ("capstone", "numpy", "onnx", "onnxruntime", "sympy", "unicorn")
 
@@ -48,9 +48,9 @@ def write_report(
     report = _strict(stamped(report))
     passed = report.get("verification", {}).get("passed")
     tone = tone or {True: "good", False: "bad", None: "neutral"}[passed]
-    pages = jinja2.Environment(loader=jinja2.PackageLoader(__name__), autoescape=True, trim_blocks=True)
-    pages.filters["figure"] = lambda value: "" if value is None else f"{value:.1e}" if value else "0"
-    page = pages.get_template("report.html.j2").render(
+    page = fragment(
+        __name__,
+        "report.html.j2",
         report=report,
         headline=headline or report.get("verdict", ""),
         tone=tone,
@@ -60,6 +60,13 @@ def write_report(
     )
     (folder / "report.html").write_text(page, encoding="utf-8", errors="replace")
     write_json(folder, report)
+
+
+def fragment(package: str, template: str, **values: Any) -> Markup:
+    """One of a package's templates, filled in. Every value is escaped."""
+    pages = jinja2.Environment(loader=jinja2.PackageLoader(package), autoescape=True, trim_blocks=True)
+    pages.filters["figure"] = lambda value: "" if value is None else f"{value:.1e}" if value else "0"
+    return Markup(pages.get_template(template).render(**values))
 
 
 def write_json(folder: Path, report: dict[str, Any]) -> None:
