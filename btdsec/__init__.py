@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from btdsec.binary import Binary, open_binary
+    from btdsec.difference import diff
     from btdsec.explanation import explain
     from btdsec.inspection import inspect
     from btdsec.patching import patch
@@ -22,6 +23,7 @@ __all__ = [
     "BtdsecError",
     "Recovered",
     "decompile",
+    "diff",
     "explain",
     "inspect",
     "load",
@@ -43,6 +45,7 @@ _HOMES = {
     "BtdsecError": "tracer.errors",
     "Recovered": "recovered",
     "decompile": "pipeline",
+    "diff": "difference",
     "explain": "explanation",
     "inspect": "inspection",
     "load": "recovered",

@@ -29,6 +29,10 @@ target:
   call: null
   member: null
 
+# The second network of diff. It takes every key of target.
+against:
+  path: null
+
 # The folder of an earlier run, for replay and export.
 run: null
 

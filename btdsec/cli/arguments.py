@@ -23,6 +23,7 @@ btdsec assess    FILE data.path=IMAGES                  decompile, attack, and r
        btdsec attack    FILE attack=pgd data.path=IMAGES       attack it, and measure on the binary
        btdsec replay    DIR FILE                               a run's examples, on another binary
        btdsec recompile FILE recompile.cpu=aarch64             the same network for another CPU
+       btdsec diff      A B                                    the same network? Exits with 3 if not
        btdsec export    DIR output_dir=DIR2                    a run, without weights and local paths
        btdsec experiment=deepinversion_resnet18                build a demo target, and attack it"""
 
@@ -38,6 +39,7 @@ keys, written key=value (--cfg shows them all):
   experiment    deepinversion_resnet18, pgd_resnet18, transfer_resnet18, distill_digits
   data.*        path, labels, class_names, limit, mean, std, scale, layout, bgr, fit, resize
   target.*      entry, input_shape, graph, weights, args, setup, call, member: only where the file does not tell
+  against.*     the same, for the second file of diff
   output_dir, overwrite, seed, device
 
 assess, attack and recompile also take the folder of an earlier decompile as FILE.

@@ -12,7 +12,7 @@ from btdsec.tasks.targets import recover, target_path, with_demo
 from btdsec.tracer.errors import InputError, UnsupportedError
 
 PRINTING = ("inspect", "explain")  # these write nothing
-FINDINGS = 3  # the exit status when a finding reaches fail_on
+FINDINGS = 3  # the exit status when a finding reaches fail_on, or when two networks differ
 
 
 def run(settings: Settings, shared: Path | None = None) -> int:
@@ -29,6 +29,8 @@ def run(settings: Settings, shared: Path | None = None) -> int:
         return 0
     folder = settings.folder()
     check_free(folder, settings.overwrite)
+    if settings.task == "diff":
+        return _diff(settings, folder)
     if settings.task == "assess":
         return _assess(settings, folder)
     if settings.task in ("decompile", "recompile"):
@@ -65,6 +67,16 @@ def _assess(settings: Settings, folder: Path) -> int:
     if settings.fail_on and assessment["data"] and evasion_verdicts(assessment) <= {"inconclusive"}:
         raise UnsupportedError("No attack on the data reached a verdict, so fail_on cannot pass. The report says why.")
     return 0
+
+
+def _diff(settings: Settings, folder: Path) -> int:
+    first, second = settings.target, settings.second_target
+    found = btdsec.diff(first.path or "", second.path or "", target=first.hints, against=second.hints)
+    say(found)
+    if settings.output_dir or (found.comparison.witness and not found.same):
+        found.save(folder, settings.overwrite)
+        say(f"Details: {folder}")
+    return 0 if found.same else FINDINGS
 
 
 def _decompile(settings: Settings, folder: Path) -> str:

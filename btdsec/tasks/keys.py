@@ -13,9 +13,21 @@ TASKS = {
     "attack": ("target.path",),
     "replay": ("run", "target.path"),
     "recompile": ("target.path",),
+    "diff": ("target.path", "against.path"),
     "export": ("run",),
 }
-PATHS = ("output_dir", "run", "target.path", "target.graph", "target.weights", "data.path", "data.labels")
+PATHS = (
+    "output_dir",
+    "run",
+    "target.path",
+    "target.graph",
+    "target.weights",
+    "data.path",
+    "data.labels",
+    "against.path",
+    "against.graph",
+    "against.weights",
+)
 
 
 def quoted(text: str) -> str:

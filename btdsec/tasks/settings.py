@@ -83,6 +83,7 @@ class Settings:
     recover: bool = True
     fail_on: str | None = None
     assess: dict = field(default_factory=dict)
+    against: dict = field(default_factory=dict)
     kernel: int | None = None
     lines: int | None = None
     overrides: list = field(default_factory=list)  # what the settings were composed from, for the report
@@ -100,6 +101,12 @@ class Settings:
             raise InputError(f"{self.task} needs the folder of an earlier run. Write: {form}")
         if "target.path" in TASKS[self.task] and self.target.path is None and self.demo is None:
             raise InputError(f"No file was given. Write: {form}")
+        if (self.task == "diff") != (self.second_target.path is not None):
+            raise InputError("diff, and no other task, takes a second network. Write: btdsec diff A B")
+
+    @property
+    def second_target(self) -> TargetSettings:
+        return build(TargetSettings, dict.fromkeys(vars(self.target)) | self.against, "against.")
 
     def folder(self) -> Path:
         """`output_dir`, or else a new name each time."""

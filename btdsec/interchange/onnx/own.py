@@ -1,0 +1,22 @@
+"""A model.onnx that btdsec wrote, whose quantised layers are spelt in int64 steps that no other tool writes."""
+
+from __future__ import annotations
+
+import onnx
+
+from btdsec.graph import specification
+from btdsec.graph.from_onnx import read_graph
+from btdsec.graph.ir import Graph
+from btdsec.graph.to_onnx import export
+
+
+def own_graph(model: onnx.ModelProto) -> Graph | None:
+    """Anybody can claim that origin, so the graph counts only if writing it gives the same nodes and weights."""
+    if model.producer_name != "btdsec" or not any(node.doc_string for node in model.graph.node):
+        return None
+    try:
+        specification.check(graph := read_graph(model))
+        again = export(graph).model()
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+        return None
+    return graph if (again.graph, again.opset_import) == (model.graph, model.opset_import) else None
