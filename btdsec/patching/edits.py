@@ -71,7 +71,7 @@ def changes_of(edited: Weights, original: Weights, constants: Mapping[str, Tenso
     for tensor, value in changes.items():
         keys = [key for key in edited if constants.get(key) is tensor]
         if not all(np.array_equal(edited[key].reshape(value.shape), value) for key in keys):
-            raise UnsupportedError(f"{listing(keys)} are one shared constant. Give them all the same values.")
+            raise UnsupportedError(f"{listing(keys)} are one shared constant. Give them the same values.")
     return changes
 
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from btdsec.tracer.formats.elf import Elf
 from btdsec.tracer.formats.tensors import checked_shape, dtype_named
-from btdsec.tracer.memory import bytes_from
-from btdsec.tracer.reader import Reader
+from btdsec.tracer.memory import bytes_from, segment_at
+from btdsec.tracer.reader import Reader, origin_of
 
 TENSOR_MAGIC = 0xDD5E40F096B4A13F
 PARAMS_MAGIC = 0xF7E58D4F05049CB7
@@ -47,7 +47,11 @@ def read_params(reader: Reader) -> dict[str, np.ndarray]:
 def embedded(elf: Elf, address: int) -> Reader:
     """The modules that `export_library` packed behind a symbol."""
     what = f"The TVM module in {elf.path}"
-    return Reader(Reader(bytes_from(elf.image, address), what).block(), what)
+    block, segment = Reader(bytes_from(elf.image, address), what).block(), segment_at(elf.image.segments, address)
+    if origin_of(block) is None and segment is not None and segment.source is not None:
+        held = segment.source[address + 8 - segment.address :][: len(block)]
+        block = held if np.array_equal(held, block) else block  # the file's own bytes tell where each weight lies
+    return Reader(block, what)
 
 
 def read_modules(reader: Reader) -> dict[str, np.ndarray]:
