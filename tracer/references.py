@@ -30,16 +30,20 @@ def references(image: Image, entry: int, relocated: frozenset[int]) -> Reference
         function = explore(image, start, left)
         left -= len(function.instructions)
         pending += [*function.calls.values(), *function.tail_calls]
-        for address in set(_x86(function) if image.isa == "x86-64" else _arm(image, function)):
+        for address in set(addresses_in(image, function)):
             if address in relocated:
-                address = _word(image, address)
+                address = word_at(image, address)
                 pending.append(address)
             if (segment := segment_at(image.segments, address)) and segment.writable and address not in relocated:
                 found.variables.add(address)
     return found
 
 
-def _word(image: Image, address: int) -> int:
+def addresses_in(image: Image, function: ExploredFunction) -> Iterator[int]:
+    return _x86(function) if image.isa == "x86-64" else _arm(image, function)
+
+
+def word_at(image: Image, address: int) -> int:
     segment = segment_at(image.segments, address)
     data = b"" if segment is None else segment.data[address - segment.address :][: pointer_size(image.isa)].tobytes()
     return int.from_bytes(data, "little")
@@ -65,7 +69,7 @@ def _arm(image: Image, function: ExploredFunction) -> Iterator[int]:
         if memory := re.search(rf"\[(\w+)(?:, {NUMBER})?", operands):
             if memory[1] in held:
                 yield (at := (held[memory[1]] & (-4 if memory[1] == "pc" else -1)) + int(memory[2] or "0", 0))
-                value = _word(image, at) if name == "ldr" and memory[1] == "pc" else None
+                value = word_at(image, at) if name == "ldr" and memory[1] == "pc" else None
         elif None not in numbers and (known := [number for number in numbers if number is not None]):
             if name in ("adrp", "adr", "movw", "mov"):
                 value = known[0]

@@ -35,15 +35,31 @@ TO_INTEGER = {long + name: name for long in ("l", "ll") for name in ("rint", "ri
 ERROR_REPORTERS = ("TVMAPISetLastError", "TVMFFIErrorSetRaised")
 
 
+# They answer zero here. A result must not depend on them, so the summary takes their answers for unknown.
+CLOCKS = {
+    *("clock", "time", "clock_gettime", "gettimeofday", "getpid", "mach_absolute_time", "omp_get_wtime"),
+    *("_ZNSt6chrono3_V212steady_clock3nowEv", "_ZNSt6chrono3_V212system_clock3nowEv"),
+    *("_ZNSt3__16chrono12steady_clock3nowEv", "_ZNSt6__ndk16chrono12steady_clock3nowEv"),
+    *("QueryPerformanceCounter", "QueryPerformanceFrequency", "GetTickCount", "GetTickCount64"),
+}
 # What has no effect on a result: printing, locks in a lone thread, and arranging for the process's end.
 HARMLESS = {
     *("printf", "fprintf", "vprintf", "vfprintf", "puts", "fputs", "putchar", "putc", "fputc", "fflush"),
     *("pthread_mutex_init", "pthread_mutex_lock", "pthread_mutex_unlock", "android_log_print", "mprotect"),
     *("atexit", "cxa_atexit", "aeabi_atexit", "cxa_thread_atexit", "register_atfork", "register_frame_info"),
-    *("_ZNSt8ios_base4InitC1Ev", "getauxval"),
+    *("_ZNSt8ios_base4InitC1Ev", "getauxval", "getenv"),
+    *("fwrite", "perror", "syslog", "android_log_write", "android_log_vprint", "OutputDebugStringA"),
+    *("stdio_common_vfprintf", "acrt_iob_func", "usleep", "nanosleep", "sched_yield", "pthread_mutex_destroy"),
+    *("pthread_rwlock_rdlock", "pthread_rwlock_wrlock", "pthread_rwlock_unlock", "cxa_finalize"),
+    # C++ streams. Their result is only ever passed to the next of them.
+    *("_ZSt16__ostream_insertIcSt11char_traitsIcEERSt13basic_ostreamIT_T0_ES6_PKS3_l", "_ZNSo3putEc", "_ZNSo5flushEv"),
+    *(f"_ZNSo9_M_insertI{kind}EERSoT_" for kind in "lmdb"),
+    *(f"_ZNSolsE{kind}" for kind in "ilmjfd"),
+    *(f"_ZStlsISt11char_traitsIcEERSt13basic_ostreamIcT_ES5_{kind}" for kind in ("c", "PKc")),
+    *CLOCKS,
 }
 ALLOCATION = ("malloc", "calloc", "realloc", "aligned_alloc", "memalign", "posix_memalign", "free")
-MEMORY = ("memcpy", "memmove", "memset", "bzero", "memcmp", "bcmp", "strlen")
+MEMORY = ("memcpy", "memmove", "memset", "bzero", "memcmp", "bcmp", "strlen", "strcmp", "strncmp", "strncpy")
 ONCE = ("pthread_once", "cxa_guard_acquire", "cxa_guard_release")
 ONCE_DONE = 2  # in a pthread_once_t, as glibc and Bionic mark it
 
@@ -133,6 +149,9 @@ class Library:
             "memcmp": (self._compare, (0, 1, 2)),
             "bcmp": (self._compare, (0, 1, 2)),
             "strlen": (self._length, (0,)),
+            "strcmp": (self._compare_text, (0, 1)),
+            "strncmp": (self._compare_text, (0, 1, 2)),
+            "strncpy": (lambda to, text, n: self._copy(self._fill(to, n), text, min(self._length(text), n)), (0, 1, 2)),
             "cxa_guard_acquire": (lambda guard: int(not space.integer(guard, 1)), (0,)),
             "cxa_guard_release": (lambda guard: self._fill(guard, 1, 1), (0,)),
             **dict.fromkeys(HARMLESS, (lambda: 0, ())),
@@ -205,6 +224,9 @@ class Library:
     def _compare(self, first: int, second: int, size: int) -> int:
         a, b = (self.space.view(address, size).tobytes() for address in (first, second))
         return (a > b) - (a < b) & 0xFFFF_FFFF
+
+    def _compare_text(self, first: int, second: int, most: int = 1 << 30) -> int:
+        return self._compare(first, second, min(self._length(first) + 1, self._length(second) + 1, most))
 
     def _length(self, text: int) -> int:
         return next(length for length in count() if not self.space.integer(text + length, 1))

@@ -10,8 +10,9 @@ import numpy as np
 
 from btdsec.tracer.architectures import pointer_size
 from btdsec.tracer.errors import InputError
-from btdsec.tracer.program import Image
+from btdsec.tracer.program import Image, Segment, Unknown
 from btdsec.tracer.reader import printable
+from btdsec.tracer.runners.emulator import convention_of
 
 INPUT, OUTPUT, SCRATCH, WEIGHTS = POINTERS = ("@input", "@output", "@scratch", "@weights")
 MAX_INTEGERS, MAX_FLOATS = 16, 8
@@ -27,6 +28,14 @@ class Arguments:
     given: Mapping[int, int] = field(default_factory=dict)  # by position
     roles: Mapping[int, str] | None = None  # of the pointers. None: every other register gets one, to see what it does
     floats: tuple[np.floating, ...] = ()
+    records: tuple[Segment, ...] = ()  # the structs and tables that given arguments point to
+    slots: tuple[int, ...] = ()  # the addresses, in those, of the pointers that lead to tensors
+    unknown: tuple[Unknown, ...] = ()  # their other fields, where nothing gives them
+
+
+def registers_of(image: Image) -> int:
+    """How many arguments are tried, where nobody has stated them."""
+    return min(len(convention_of(image).arguments), 6)
 
 
 def parse(words: Sequence[str | int | float], image: Image, weights: int | None) -> Arguments:

@@ -21,9 +21,10 @@ from btdsec.tracer.runners.rehearsal import Rehearsal
 REFUSAL = "No function of one input describes it. Assess an entry that keeps no state, or use a query attack."
 
 
-def _answer(rehearsal: Rehearsal, signature: Signature, seed: int) -> list[np.ndarray]:
+def _answer(rehearsal: Rehearsal, signature: Signature, seed: int, blank: int | None = None) -> list[np.ndarray]:
     for number, (span, dtype) in enumerate(zip(signature.inputs, signature.dtypes, strict=False)):
-        rehearsal.space.write(span.start, sample(dtype, len(span), np.random.default_rng([seed, number])))
+        data = sample(dtype, len(span), np.random.default_rng([seed, number]))
+        rehearsal.space.write(span.start, data * np.uint8(number != blank))
     rehearsal.call(signature.step)
     return [
         rehearsal.space.view(span.start, len(span)).view(signature.output_dtype(index)).copy()
@@ -54,3 +55,12 @@ def is_new_output(image: Image, signature: Signature) -> bool:
     with signature.rehearsal(image) as rehearsal:
         answers = [np.concatenate(_answer(rehearsal, signature, seed)) for seed in range(1, 4)]
     return len({answer[-1] for answer in answers}) > 1 and not all(answer[-1] in answer[:-1] for answer in answers)
+
+
+def takes_weights(image: Image, signature: Signature) -> bool:
+    """Whether zeros behind one of the pointers that are read make the others count for nothing, as weights do."""
+    with signature.rehearsal(image) as rehearsal:
+        return any(
+            all(map(np.array_equal, *(_answer(rehearsal, signature, seed, blank) for seed in (1, 2))))
+            for blank in range(len(signature.inputs))
+        )

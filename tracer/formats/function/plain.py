@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +12,14 @@ import numpy as np
 from btdsec.tracer.companions import beside
 from btdsec.tracer.errors import InputError, LimitError, RunError, UnsupportedError
 from btdsec.tracer.formats.elf import Elf
-from btdsec.tracer.formats.entries import entry_named, only_entry
+from btdsec.tracer.formats.entries import entry_named
 from btdsec.tracer.formats.function import calling, fillers
 from btdsec.tracer.formats.function.calling import Arguments
-from btdsec.tracer.formats.function.first_call import after_first_call, is_new_output
-from btdsec.tracer.formats.function.ports import Signature
+from btdsec.tracer.formats.function.first_call import after_first_call, is_new_output, takes_weights
+from btdsec.tracer.formats.function.ports import Signature, with_segments
 from btdsec.tracer.formats.function.returning import returns_float
 from btdsec.tracer.formats.function.routines import with_routines
+from btdsec.tracer.formats.function.search import only_network
 from btdsec.tracer.formats.function.signature import signature_of
 from btdsec.tracer.formats.function.survey import ALIGNMENT
 from btdsec.tracer.formats.tensors import checked_shape
@@ -34,6 +36,7 @@ class NoNetworkError(UnsupportedError):
 
 def program_of(elf: Elf, target: Target, format: str, image: Image, signature: Signature) -> Program:
     where = f"The function at {signature.entry - image.base:#x}"
+    image = replace(with_segments(image, signature.records), unknown=(*image.unknown, *signature.unknown))
     if signature.inputs and signature.spare and returns_float(image, signature.entry):
         at = signature.spare
         returning = replace(signature, outputs=[*signature.outputs, range(at, at + 4)], result=at)
@@ -41,7 +44,8 @@ def program_of(elf: Elf, target: Target, format: str, image: Image, signature: S
     if not signature.inputs or not signature.outputs:
         fault = "does not read an input" if signature.outputs else "writes no output"
         raise NoNetworkError(f"{where} {fault}, so it is not a neural network. Check target.entry.")
-    if len(signature.inputs) != signature.stated_inputs:
+    several = len(signature.inputs) == len(signature.dtypes) and not signature.shared
+    if len(signature.inputs) != signature.stated_inputs and (not several or takes_weights(image, signature)):
         sizes = " and ".join(f"{len(span):,}" for span in signature.inputs[:8])
         raise InputError(
             f"{where} reads {sizes} bytes from separate places. "
@@ -103,7 +107,12 @@ def load_with_weights(elf: Elf, target: Target, format: str, image: Image, entry
 
 
 def load(elf: Elf, target: Target) -> Program:
-    entry = only_entry(elf) if target.entry is None else entry_named(elf, target.entry)
+    if target.entry is None:
+        return only_network(elf, partial(_advised, elf, target))
+    return _advised(elf, target, entry_named(elf, target.entry))
+
+
+def _advised(elf: Elf, target: Target, entry: int) -> Program:
     try:
         return _load(elf, target, entry)
     except (NoNetworkError, RunError, LimitError) as cause:

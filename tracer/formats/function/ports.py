@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from btdsec.tracer.formats.tensors import FLOAT
 from btdsec.tracer.memory import PAGE
-from btdsec.tracer.program import Image
+from btdsec.tracer.program import Image, Segment, Unknown
 from btdsec.tracer.runners.machine import Invocation
 from btdsec.tracer.runners.rehearsal import Rehearsal
+
+
+def with_segments(image: Image, segments: tuple[Segment, ...]) -> Image:
+    """The image with those of the segments that it does not have yet."""
+    held = {segment.address for segment in image.segments}
+    return replace(image, segments=(*image.segments, *(new for new in segments if new.address not in held)))
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,8 @@ class Signature:
     result: int = 0  # that address, if the float is an output
     writes_statics: bool = True
     output_dtypes: tuple[np.dtype, ...] = ()  # those that are left out are float32
+    records: tuple[Segment, ...] = ()  # the structs and tables that the arguments point to
+    unknown: tuple[Unknown, ...] = ()  # their fields that nothing gives
 
     @property
     def step(self) -> Invocation:
@@ -39,4 +47,5 @@ class Signature:
 
     def rehearsal(self, image: Image) -> Rehearsal:
         spans = (*self.inputs, *self.outputs, *self.scratch)
-        return Rehearsal(image, [self.entry], [range(span.start, span.stop + PAGE) for span in spans])
+        areas = [range(span.start, span.stop + PAGE) for span in spans]
+        return Rehearsal(with_segments(image, self.records), [self.entry], areas)

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import unicorn as uc
 
 from btdsec.tracer import limits
-from btdsec.tracer.architectures import ARCHITECTURES
-from btdsec.tracer.formats.function.calling import Arguments
+from btdsec.tracer.architectures import ARCHITECTURES, pointer_size
+from btdsec.tracer.formats.function.calling import Arguments, registers_of
 from btdsec.tracer.formats.function.elements import alike, could_be_floats
+from btdsec.tracer.formats.function.ports import with_segments
 from btdsec.tracer.memory import PAGE, AddressSpace, align
-from btdsec.tracer.program import Image
+from btdsec.tracer.program import Image, Segment
 from btdsec.tracer.runners.choice import Engine
-from btdsec.tracer.runners.emulator import Emulator, convention_of
+from btdsec.tracer.runners.emulator import Emulator
 from btdsec.tracer.runners.machine import AccessError, Executor, Invocation
 from btdsec.tracer.runners.space import READ, WRITE
 
@@ -31,6 +32,7 @@ class Use:
     written: list[range]
     dtype: np.dtype
     steady: bool  # what is written looks like floats, and is the same for zeros as for floats near zero
+    names: list[int]  # the areas whose addresses are all that it was given, as with a tuple of results
 
 
 def canaries(area: int, size: int) -> np.ndarray:
@@ -53,11 +55,15 @@ def gaps(written: list[range], size: int) -> list[range]:
 class Survey:
     def __init__(self, image: Image, entry: int, arguments: Arguments) -> None:
         self.entry, self.size = entry, 512 * limits.MIB // ARCHITECTURES[image.isa].memory_divisor
-        addresses, given, self.floats = AddressSpace(image), arguments.given, arguments.floats
-        registers = min(len(convention_of(image).arguments), 6)
-        count = registers if arguments.roles is None else len(given) + len(arguments.roles)
-        self.areas = {i: addresses.allocate(self.size) for i in range(count) if i not in given}
+        self.width, self.floats, given = pointer_size(image.isa), arguments.floats, arguments.given
+        addresses = AddressSpace(with_segments(image, arguments.records))
+        count = registers_of(image) if arguments.roles is None else len(given) + len(arguments.roles)
+        # An area goes by the position of its argument, or by the address of the slot that points to it.
+        self.slots, free = arguments.slots, [i for i in range(count) if i not in given]
+        self.areas = {i: addresses.allocate(self.size) for i in (*free, *self.slots)}
         self.arguments = tuple({**self.areas, **given}[i] for i in range(count))
+        self.records = tuple(map(self._filled, arguments.records))
+        image = with_segments(image, self.records)
         self.spare = addresses.allocate(PAGE)
         self.engine = Engine(image, [entry], keeps_heap=True)
         self.space = self.engine.space(
@@ -65,6 +71,12 @@ class Survey:
         )
         self.machine: Executor | None = None
         self.indices: np.dtype | None = None  # set when the first area holds indices into a table
+
+    def _filled(self, record: Segment) -> Segment:
+        data = record.data.copy()
+        for slot in (slot for slot in self.slots if record.address <= slot < record.end):
+            data[slot - record.address :][: self.width] = list(self.areas[slot].to_bytes(self.width, "little"))
+        return replace(record, data=data)
 
     def close(self) -> None:
         if self.machine is not None:
@@ -74,10 +86,11 @@ class Survey:
     def uses(self) -> dict[int, Use]:
         written = self._written()
         steady = {i: self._is_steady(i, spans) for i, spans in written.items()}
+        names = {i: self._names(i, spans) for i, spans in written.items()}
         unwritten = {i: gaps(spans, self.size) for i, spans in written.items()}
         read = self._watched(unwritten) if isinstance(self.machine, Emulator) else self._fenced(written, unwritten)
         dtypes = dict.fromkeys(self.areas, np.dtype("f4")) | ({0: self.indices} if self.indices else {})
-        return {i: Use(at, read[i], written[i], dtypes[i], steady[i]) for i, at in self.areas.items()}
+        return {i: Use(at, read[i], written[i], dtypes[i], steady[i], names[i]) for i, at in self.areas.items()}
 
     def wrote_statics(self) -> bool:
         segments = (segment for segment in self.space.image.segments if segment.writable)
@@ -86,6 +99,7 @@ class Survey:
     def _run(self, moved: Mapping[int, int] | None = None) -> None:
         self.machine = self.machine or self.engine.start(self.space)
         arguments = tuple((moved or {}).get(i, argument) for i, argument in enumerate(self.arguments))
+        self._point(moved or {})
         try:
             self.machine.execute([Invocation.of(self.entry, arguments, self.floats)], self.engine.probe_seconds)
         except AccessError:
@@ -93,6 +107,12 @@ class Survey:
                 self.machine.close()
                 self.machine = None
             raise
+        finally:
+            self._point({})
+
+    def _point(self, moved: Mapping[int, int]) -> None:
+        for slot in self.slots:
+            self.space.write(slot, moved.get(slot, self.areas[slot]).to_bytes(self.width, "little"))
 
     def _survives(self, moved: Mapping[int, int] | None = None) -> bool:
         try:
@@ -122,6 +142,14 @@ class Survey:
             i: [] if self.indices and not i else runs(self._words(i, size) != canaries(i, size))
             for i, size in sizes.items()
         }
+
+    def _names(self, index: int, written: list[range]) -> list[int]:
+        size = written[-1].stop if written else 0
+        if size > PAGE or size % self.width:
+            return []
+        owners = {address: i for i, address in self.areas.items()}
+        words = self.from_zeros[index][:size].view(f"<u{self.width}").tolist()
+        return [owners[word] for word in words] if set(words) <= owners.keys() else []
 
     def _is_steady(self, index: int, written: list[range]) -> bool:
         before, now = self.from_zeros[index], self.space.view(self.areas[index], self.sizes[index])

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from btdsec.tracer.errors import UnsupportedError
-from btdsec.tracer.runners.libc import HARMLESS, ONCE_DONE, plain_name
+from btdsec.tracer.runners.libc import CLOCKS, HARMLESS, ONCE_DONE, TO_INTEGER, plain_name
 from btdsec.tracer.symbolic.arithmetic import ONE, to_bits
 from btdsec.tracer.symbolic.memory import STACK
 from btdsec.tracer.symbolic.values import Node, Value, add, apply, integer, sext, zext
+from btdsec.tracer.symbolic.words import bitwise
 
 if TYPE_CHECKING:
     from btdsec.tracer.summary.interpreting.interpreter import Interpreter
@@ -22,6 +23,7 @@ MATHS: dict[str, Callable[..., Value]] = {
     },
     "nearbyintf": lambda x, y: Node("rint", x),
     "roundevenf": lambda x, y: Node("rint", x),
+    "roundf": lambda x, y: _rounded_away(x),
     "fabsf": lambda x, y: Node("fabs", x),
     "powf": lambda x, y: Node("pow", x, y),
     "fmaxf": lambda x, y: Node("fmax", x, y),
@@ -33,6 +35,7 @@ MATHS: dict[str, Callable[..., Value]] = {
 # The position of the size among each allocator's arguments
 ALLOCATORS = {"malloc": 0, "aligned_alloc": 1, "memalign": 1, "TVMBackendAllocWorkspace": 2}
 IGNORED = {*HARMLESS, "free", "TVMBackendFreeWorkspace", "TVMBackendParallelBarrier", "TVMAPISetLastError"}
+MAX_TEXT = 1 << 16
 FATAL = {"abort", "exit", "_exit", "__stack_chk_fail", "__assert_fail", "__assert_func"}
 
 
@@ -48,6 +51,12 @@ def call(name: str, interpreter: Interpreter) -> None:
         isa.give_float(machine, MATHS[plain](isa.float_argument(machine, 0), isa.float_argument(machine, 1)))
     elif f"{plain}f" in MATHS:
         isa.give_double(machine, MATHS[f"{plain}f"](isa.double_argument(machine, 0), isa.double_argument(machine, 1)))
+    elif plain in TO_INTEGER:
+        rounding = TO_INTEGER[plain]
+        operand = (isa.float_argument if rounding.endswith("f") else isa.double_argument)(machine, 0)
+        _give_wide(interpreter, Node("ftoi", MATHS[rounding.removesuffix("f") + "f"](operand, 0)))
+    elif plain in CLOCKS:
+        isa.give(machine, Node("undefined"))
     elif plain in IGNORED:
         isa.give(machine, 0)
     elif plain in ALLOCATORS:
@@ -57,6 +66,31 @@ def call(name: str, interpreter: Interpreter) -> None:
     else:
         raise UnsupportedError(f"it calls {name!r}, an imported function whose code is not in the file")
     isa.leave(machine)
+
+
+def _rounded_away(x: Value) -> Value:
+    """As compilers inline it: the float just under a half, with the sign of x, is added and the fraction dropped."""
+    return Node("trunc", Node("fadd", x, bitwise("or", bitwise("and", x, 0x8000_0000), 0x3EFF_FFFF)))
+
+
+def _give_wide(interpreter: Interpreter, result: Value) -> None:
+    """An integer of up to 64 bits, which takes two registers on 32-bit ARM."""
+    interpreter.isa.give(interpreter.machine, result)
+    if interpreter.isa.address_bits == 32:
+        interpreter.machine.state["r1"] = apply("sar", result, 32)
+
+
+def _text(interpreter: Interpreter, address: Value) -> bytes:
+    memory, address = interpreter.machine.memory, integer(address)
+    segment = memory.segment(address & memory.mask) if isinstance(address, int) else None
+    if not isinstance(address, int) or segment is None or segment.writable:
+        raise UnsupportedError("it measures or compares text that is only known when it runs")
+    return segment.data[(address & memory.mask) - segment.address :][:MAX_TEXT].tobytes().partition(b"\0")[0]
+
+
+def _strcmp(interpreter: Interpreter, first: Value, second: Value, _: Value) -> Value:
+    a, b = _text(interpreter, first), _text(interpreter, second)
+    return (a > b) - (a < b)
 
 
 def _allocate(interpreter: Interpreter, size: Value) -> int:
@@ -122,6 +156,9 @@ _PROCEDURES: dict[str, Callable[[Interpreter, Value, Value, Value], Value]] = {
     "__aeabi_memclr": lambda i, to, length, _: _memset(i, to, 0, length),
     "__aeabi_memset": lambda i, to, length, byte: _memset(i, to, byte, length),
     "calloc": _calloc,
+    "bzero": lambda i, to, length, _: _memset(i, to, 0, length),
+    "strlen": lambda i, text, *_: len(_text(i, text)),
+    "strcmp": _strcmp,
     "pthread_once": _once,
     **dict.fromkeys(("memcmp", "bcmp"), _memcmp),
 }
