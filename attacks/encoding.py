@@ -15,6 +15,8 @@ import numpy as np
 from btdsec.attacks.data.features import Features
 
 LEVELS = 255
+Unit = tuple[float, float]  # (scale, zero_point): an integer output stands for (level - zero_point) * scale
+PLAIN: Unit = (1.0, 0.0)
 
 
 @dataclass(frozen=True)
@@ -30,11 +32,13 @@ class Encoding:
     std: tuple[float, ...] = (1.0,)
     dtype: str = "float32"
     features: Features | None = None  # if the input is no picture; `mean` and `std` are then for each feature
+    units: tuple[Unit, ...] = ()  # of the outputs, if any is not plain
 
     @classmethod
     def from_report(cls, stored: dict[str, Any]) -> Encoding:
         fields = _with_tuples(stored)
         features = fields.pop("features", None)
+        fields["units"] = tuple(map(tuple, fields.get("units", ())))
         return cls(**fields, features=features and Features(**_with_tuples(features)))
 
     def tensors(self, images: np.ndarray) -> np.ndarray:

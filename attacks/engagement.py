@@ -19,6 +19,7 @@ from btdsec.attacks.data.settings import DataSettings
 from btdsec.attacks.encoding import Encoding
 from btdsec.attacks.networks.classifier import Classifier
 from btdsec.attacks.networks.settings import GOALS, NetworkSettings
+from btdsec.attacks.networks.unrounding import takes_levels
 from btdsec.attacks.notes import Notes, Unheard
 from btdsec.attacks.outcome import NOT_RECOVERED, Result, Setup
 from btdsec.attacks.subject import Subject, Wishes
@@ -64,11 +65,14 @@ class Engagement:
         self._listing = self.subject.labelled(self._first, self.notes)
         self._known: dict[bytes, np.ndarray] = {}
         self._expected = expectation(self.graph) if self.graph and self.pictures else None
+        is_float = self.binary.input_dtype.kind == "f"
+        self._takes_levels = self.graph is not None and not is_float and takes_levels(self.graph)
+        self._differentiable = self.graph is not None and (is_float or self._takes_levels)
 
     def suitable(self) -> list[tuple[str, str | None]]:
         """The attacks and goals that suit the kind, the data and what was recovered, the most telling first."""
         goals = ["miss"] if self.kind == "classifier" else ["shift"] if self.kind == "regressor" else GOALS[self.kind]
-        gradients = self.graph is not None and self.binary.input_dtype.kind == "f"
+        gradients = self._differentiable
         found: list[tuple[str, str | None]] = []
         if self._listing:
             found += [("pgd", goal) for goal in goals if gradients] + [("square", goals[0])]
@@ -153,9 +157,11 @@ class Engagement:
     @cached_property
     def _encoding(self) -> Encoding:
         def answers(encoding: Encoding, images: np.ndarray) -> np.ndarray:
-            if self.graph is None or encoding.dtype[0] != "f":
-                return Victim(self.binary, encoding, self._first).readings(images, "a trial of the preprocessing")
-            return self._on_pixels(encoding).readings(self._first, images)
+            if self.graph is None:
+                readings = Victim(self.binary, encoding, self._first).readings(images, "a trial of the preprocessing")
+            else:
+                readings = self._on_pixels(encoding).readings(self._first, images)
+            return self._first.decided(readings)
 
         base, data, classes = self.subject.base, self._data, self._first.classes
         if base.features:
@@ -176,7 +182,8 @@ class Engagement:
     def _on_pixels(self, encoding: Encoding) -> Model:
         from btdsec.attacks.models import Model, choose_device, on_pixels
 
-        return Model(on_pixels(self._module, encoding, choose_device(self.device)), len(self.binary.output_shapes))
+        module = on_pixels(self._module, encoding, choose_device(self.device), self._takes_levels)
+        return Model(module, len(self.binary.output_shapes), self._differentiable)
 
 
 def _seed_everything(seed: int) -> None:

@@ -95,8 +95,8 @@ def measure(
         network.answers(trial.readings, trial.aims),
         reference_images=trial.references,
         reference_sources=trial.reference_sources,
-        readings_before=trial.readings,
-        readings_after=readings["binary"],
+        readings_before=network.decided(trial.readings),
+        readings_after=network.decided(readings["binary"]),
         figures={f"{key}_{name}": figures[name][key] for key in figures["before"] for name in stages},
     )
     details = network.details(readings["binary"], readings["noise"], trial.aims)

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from btdsec.attacks.encoding import Encoding, as_pixels
-from btdsec.attacks.networks.base import Network
+from btdsec.attacks.encoding import PLAIN, Encoding, as_pixels
+from btdsec.attacks.networks.base import Network, steered
 from btdsec.attacks.networks.classifier import Classifier
+from btdsec.attacks.networks.unrounding import as_real, units
 from btdsec.attacks.networks.unsquashing import unsquashed
 from btdsec.graph.ir import Graph
 from btdsec.graph.pytorch import lower
@@ -28,9 +29,10 @@ class Encoder(nn.Module):
     offset: torch.Tensor
     free: torch.Tensor
 
-    def __init__(self, encoding: Encoding) -> None:
+    def __init__(self, encoding: Encoding, levels: bool = False) -> None:
+        """With `levels`, an integer input is given as floats, and the gradient goes straight through its rounding."""
         super().__init__()
-        self.encoding, features = encoding, encoding.features
+        self.encoding, self.levels, features = encoding, levels, encoding.features
         mean, std = encoding.moments()
         self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32))
         self.register_buffer("std", torch.tensor(std, dtype=torch.float32))
@@ -47,8 +49,11 @@ class Encoder(nn.Module):
         x = torch.addcmul(self.offset, x, self.gain)
         if encoding.layout == "nhwc":
             x = x.permute(0, 2, 3, 1)
-        if encoding.dtype != "float32":
-            x = (x if encoding.dtype[0] == "f" else x.round()).to(getattr(torch, encoding.dtype))
+        if encoding.dtype[0] != "f":
+            kind = np.iinfo(encoding.dtype)
+            x = steered(x.round().clamp(kind.min, kind.max), x)
+        if encoding.dtype != "float32" and not self.levels:
+            x = x.to(getattr(torch, encoding.dtype))
         # A picture's four axes are left alone, so that a network that pools globally can take another size.
         whole = len(encoding.input_shape) == 4 and not encoding.features
         return x if whole else x.reshape(len(x), *encoding.input_shape[1:])
@@ -57,10 +62,10 @@ class Encoder(nn.Module):
 class Model(nn.Module):
     """From pixels to the outputs, and to what those were ahead of any monotonic last layer."""
 
-    def __init__(self, module: nn.Module, count: int) -> None:
+    def __init__(self, module: nn.Module, count: int, differentiable: bool = True) -> None:
         """`module` gives the `count` outputs, and then the unsquashed ones unless they are the same."""
         super().__init__()
-        self.module, self.count = module, count
+        self.module, self.count, self.differentiable = module, count, differentiable
 
     def forward(self, pixels: torch.Tensor) -> tuple[Tensors, Tensors]:
         results = self.module(pixels)
@@ -87,12 +92,13 @@ class Logits(nn.Module):
 
 def with_raw_outputs(graph: Graph) -> nn.Module:
     """The module that `Model` takes, still on the binary's own input."""
-    raw = tuple(map(unsquashed, graph.outputs))
-    return lower(Graph(graph.inputs, graph.outputs + (raw if raw != graph.outputs else ()))).module()
+    outputs = tuple(map(as_real, graph.outputs, units(graph) or [PLAIN] * len(graph.outputs)))
+    raw = tuple(map(unsquashed, outputs))
+    return lower(Graph(graph.inputs, outputs + (raw if raw != outputs else ()))).module()
 
 
-def on_pixels(module: nn.Module, encoding: Encoding, device: torch.device) -> nn.Module:
-    model = nn.Sequential(Encoder(encoding), module).eval().requires_grad_(False).to(device)
+def on_pixels(module: nn.Module, encoding: Encoding, device: torch.device, levels: bool = False) -> nn.Module:
+    model = nn.Sequential(Encoder(encoding, levels), module).eval().requires_grad_(False).to(device)
     for layer in model.modules():
         if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):  # the format exists only for four axes
             layer.to(memory_format=torch.channels_last)

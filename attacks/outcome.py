@@ -41,8 +41,8 @@ class Setup:
     query_seconds: float = 0.0
 
     def recovered(self) -> Model:
-        if self.model is None or self.victim.encoding.dtype[0] != "f":
-            cause = "was not recovered" if self.model is None else "takes whole numbers, which have no gradient"
+        if self.model is None or not self.model.differentiable:
+            cause = "was not recovered" if self.model is None else "uses its input as indices, which have no gradient"
             raise InputError(f"This attack needs gradients, but the network {cause}. Try attack=square.")
         return self.model
 

@@ -51,7 +51,7 @@ def replay(
     check_input(binary)
     started, notes = time.perf_counter(), Notes(list(earlier["assumed"]), [NOT_RECOVERED])
     encoding = replace(_encoding(earlier["encoding"], binary.input_shape, data, notes), dtype=binary.input_dtype.name)
-    context = Context(probe(binary, None), encoding.image_shape[1:])
+    context = Context(probe(binary, None, encoding.units), encoding.image_shape[1:])
     victim = Victim(binary, encoding, _network(earlier, examples.goal, stated, context))
     # A run of version 0.1 does not say what showed that its outputs are classes. Labels or names would have.
     named = any(index != name for index, name in earlier["class_names"].items())
@@ -122,8 +122,9 @@ def _clean_data(examples: Examples) -> Dataset:
 
 
 def _unchanged_images(victim: Victim, examples: Examples) -> Outcome:
-    answers = victim.readings(examples.images, "stored images")
-    examples = replace(examples, answers=answers, successes=victim.network.succeeded(answers, examples.labels))
+    network, readings = victim.network, victim.readings(examples.images, "stored images")
+    answers, successes = network.answers(readings, examples.labels), network.succeeded(readings, examples.labels)
+    examples = replace(examples, answers=answers, successes=successes)
     rate = Rate.of(examples.successes)
     text = f"This binary gives the stored class to {rate}. Only a new attack can give a verdict."
     return Outcome(Verdict("inconclusive", text), THREAT_MODEL, examples, {"binary": rate})

@@ -11,13 +11,14 @@ from btdsec.attacks.data.classes import Classes
 from btdsec.attacks.data.dataset import Listing, list_data
 from btdsec.attacks.data.preprocessing import arrangement
 from btdsec.attacks.data.settings import DataSettings
-from btdsec.attacks.encoding import Encoding
+from btdsec.attacks.encoding import Encoding, Unit
 from btdsec.attacks.networks.base import Context, Network
 from btdsec.attacks.networks.classifier import Classifier
 from btdsec.attacks.networks.embedding import check_pairs
 from btdsec.attacks.networks.ends import Ends
 from btdsec.attacks.networks.proposal import KINDS, Proposal, propose
 from btdsec.attacks.networks.settings import GOALS, NetworkSettings
+from btdsec.attacks.networks.unrounding import units
 from btdsec.attacks.notes import Notes, Unheard
 from btdsec.attacks.victim import as_outputs
 from btdsec.binary import Binary
@@ -41,8 +42,11 @@ class Subject:
         stated = wishes.network.stated_kind(wishes.goal)
         check_input(binary)
         self.listing = list_data(data, None, notes, binary.input_shape) if data.path else None
+        if self.listing and binary.input_dtype.kind != "f":
+            self.listing = self.listing.on_integers(binary.input_dtype)
         self.base = replace(self._arrangement(binary.input_shape), dtype=binary.input_dtype.name)
-        self.context = Context(probe(binary, graph), self.base.image_shape[1:], data.class_names)
+        self.base = replace(self.base, units=units(graph) if graph else ())
+        self.context = Context(probe(binary, graph, self.base.units), self.base.image_shape[1:], data.class_names)
         if stated:
             self.proposal = Proposal(stated, "it was stated", True)
         else:
@@ -103,8 +107,8 @@ def check_input(binary: Binary) -> None:
         raise InputError(f"The network takes {binary.input_dtype} values, not pixels or measurements. {advice}")
 
 
-def probe(binary: Binary, graph: Graph | None) -> Ends:
+def probe(binary: Binary, graph: Graph | None, units: tuple[Unit, ...]) -> Ends:
     """The binary's answers to noise of several sizes, which show whether an output is bounded."""
     noise, dtype = np.random.default_rng(0).random(binary.input_shape), binary.input_dtype
     inputs = np.concatenate([noise, 8 * noise - 4, 255 * noise])
-    return Ends(as_outputs(binary((inputs if dtype.kind == "f" else inputs.astype(int)).astype(dtype))), graph)
+    return Ends(as_outputs(binary((inputs if dtype.kind == "f" else inputs.astype(int)).astype(dtype)), units), graph)

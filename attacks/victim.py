@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from btdsec.attacks.encoding import Encoding
+from btdsec.attacks.encoding import PLAIN, Encoding, Unit
 from btdsec.attacks.networks.base import Network
 from btdsec.attacks.networks.ends import Outputs
 from btdsec.attacks.progress import progress
@@ -30,7 +30,7 @@ class Victim:
 
     def outputs(self, images: np.ndarray) -> Outputs:
         started = time.perf_counter()
-        outputs = as_outputs(self.binary(self.encoding.tensors(images)))
+        outputs = as_outputs(self.binary(self.encoding.tensors(images)), self.encoding.units)
         self.queries += len(images)
         self.seconds += time.perf_counter() - started
         if any(np.isnan(output).any() for output in outputs):
@@ -50,5 +50,10 @@ class Victim:
         return np.array([found[key] for key in keys]) if keys else self.network.read(self.network.ends.probes)[:0]
 
 
-def as_outputs(answer: Any) -> Outputs:
-    return answer if isinstance(answer, tuple) else (answer,)
+def as_outputs(answer: Any, units: tuple[Unit, ...] = ()) -> Outputs:
+    """The binary's answer as floats, in which integer outputs cannot overflow, and mean what `units` say."""
+    outputs = answer if isinstance(answer, tuple) else (answer,)
+    return tuple(
+        (output.astype(np.float32) - np.float32(zero)) * np.float32(scale) if output.dtype.kind in "iu" else output
+        for output, (scale, zero) in zip(outputs, (*units, *[PLAIN] * len(outputs)), strict=False)
+    )

@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import onnx
+from onnx.helper import make_node
 
 from btdsec.tracer.errors import InputError
 
@@ -126,10 +127,32 @@ def _lower(model: onnx.ModelProto, target: Any, level: str) -> Any:
         passes.append(relax.transform.ConvertLayout({"relax.nn.conv2d": ["NHWC", "HWIO"]}))
     passes.append(relax.transform.LegalizeOps() if level == "unfused" else relax.get_pipeline("zero"))
     with target, warnings.catch_warnings(action="ignore"):
-        module = from_onnx(model, keep_params_in_input=False)
+        module = from_onnx(_without_conv_integer(model), keep_params_in_input=False)
         for step in passes:
             module = step(module)
     return module
+
+
+def _without_conv_integer(model: onnx.ModelProto) -> onnx.ModelProto:
+    """TVM's importer has no ConvInteger, but unlike ONNX it takes a Conv of int32, which is as exact."""
+    if not any(node.op_type == "ConvInteger" for node in model.graph.node):
+        return model
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    del copy.graph.node[:]
+    for node in model.graph.node:
+        if node.op_type != "ConvInteger":
+            copy.graph.node.append(node)
+            continue
+        wide = [f"{node.output[0]}.{role}" for role in ("x", "w", "x_zero", "w_zero")][: len(node.input)]
+        steps = [make_node("Cast", [x], [y], to=onnx.TensorProto.INT32) for x, y in zip(node.input, wide, strict=True)]
+        for index, zero in enumerate(wide[2:]):
+            steps.append(make_node("Sub", [wide[index], zero], [f"{zero}.taken"]))
+            wide[index] = f"{zero}.taken"
+        steps.append(make_node("Conv", wide[:2], node.output))
+        steps[-1].attribute.extend(node.attribute)
+        copy.graph.node.extend(steps)
+    return copy
 
 
 def _kernels(module: Any) -> list[str]:

@@ -57,7 +57,7 @@ def recompile(
 
 
 def _compile(recovered: Recovered, path: Path, cpu: str) -> None:
-    model = export(recovered.graph, free_batch=False).model()
+    model = export(recovered.graph, free_batch=False, narrow=False).model()
     try:
         compile_library(model, path, cpu=cpu)
     except (AssertionError, NotImplementedError, RuntimeError, TypeError, ValueError) as cause:

@@ -23,7 +23,7 @@ def saturate(x, zero=0, low=-128, high=127):
     return op("Min", op("Max", add(x, zero), low), high)
 
 
-def grid(*shape):
+def grid(*shape, rng=rng):
     return rng.normal(0, 45, shape).round().clip(-127, 127)
 
 
@@ -57,8 +57,9 @@ def fixed_point_network(scheme, classes=6):
 
     With it comes the same network as a function of an array.
     """
+    rng = np.random.default_rng(0)
     extra, table = 31 * (scheme == "single"), np.round(100 * np.tanh(np.arange(-128, 128) / 70))
-    kernels = grid(8, 3, 3, 3), grid(8, 1, 3, 3), grid(72, classes)
+    kernels = [grid(*shape, rng=rng) for shape in ((8, 3, 3, 3), (8, 1, 3, 3), (72, classes))]
     first, second, last = (
         (rng.integers(-900, 900, shape), rng.integers(2**30, 2**31, shape), np.full(shape, shift + extra))
         for shape, shift in (((8, 1, 1), 8), ((8, 1, 1), 7), ((classes,), 8))

@@ -60,6 +60,18 @@ class Listing:
             advice = "To use the binary's own answers, set data.ignore_labels=true; if it is no classifier, network=."
             raise InputError(f"{cause} {advice}") from cause
 
+    def on_integers(self, dtype: np.dtype) -> Listing:
+        """For a binary that takes integers. Features that reach it as they are must stay whole numbers."""
+        if self.array is None or not self.features or (self.settings.mean, self.settings.std) != (None, None):
+            return self
+        low, high, kind = min(self.features.low), max(self.features.high), np.iinfo(dtype)
+        if (self.array % 1).any() or low < kind.min or high > kind.max:
+            raise InputError(
+                f"The binary takes {dtype} levels, and data.path holds other values, from {low:g} to {high:g}. Give "
+                "levels, or set data.std to the input's scale and data.mean to -zero_point * scale."
+            )
+        return replace(self, features=replace(self.features, integer=(True,) * len(self.features.names)))
+
     def read(self, shape: ImageShape, seed: int, notes: Notes) -> Dataset:
         wanted = min(self.settings.limit or len(self.sources), len(self.sources))
         if wanted * np.prod(shape) > MAX_VALUES:

@@ -33,6 +33,8 @@ def expectation(graph: Graph) -> Expectation | None:
         users = [each for each in order if tensor in each.inputs]
         if not users or len(variables(users[0])) > 1:
             break
+        if users[0].op == "Quantize":
+            return _from_arithmetic(gain, offset) or _from_levels(users[0], gain)
         if (step := _affine(users[0])) is None:
             return _from_arithmetic(gain, offset) or _from_weights(users[0], gain)
         tensor, gain, offset = users[0], gain * step[0], offset * step[0] + step[1]
@@ -62,6 +64,14 @@ def _from_arithmetic(gain: float, offset: float) -> Expectation | None:
     if (0.05 < centre < 0.95 and gain > 1.5) or (abs(gain - 255) < 2 and centre >= 0):
         return Expectation(1, formula, True)
     return None
+
+
+def _from_levels(quantize: Tensor, gain: float) -> Expectation | None:
+    """A quantiser's range was fitted to the inputs that the network takes."""
+    factor = float(np.abs(quantize.inputs[1].value).mean())
+    step = (factor if quantize.attrs.get("divide") else 1 / factor) / abs(gain or 1)
+    reason = f"the network rounds its input to steps of {step:.3g}"
+    return Expectation(255, reason, True) if 0.25 < step < 4 else None
 
 
 def _from_weights(layer: Tensor, gain: float) -> Expectation | None:

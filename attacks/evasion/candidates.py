@@ -42,9 +42,10 @@ def from_gradients(
         with recipe.blamed(), seeded():
             candidates = attack.generate(as_pixels(clean), _one_hot(network, trial.aims[rows]))
             candidates = np.asarray(candidates, np.float32).reshape(clean.shape)
-        if recipe.minimal:
-            for index, row in enumerate(rows):
-                head.rows = np.array([row])
+        if not recipe.universal:
+            head.rows = rows
+            for index in range(len(rows)) if recipe.minimal else np.flatnonzero(head.ties(candidates)):
+                head.rows = rows[index : index + 1]
                 candidates[index] = _past_rounding(head, budget, clean[index], candidates[index])
         return candidates
 

@@ -65,5 +65,11 @@ class Head(nn.Module):
         return np.full(len(leads), -np.inf)
 
     @torch.no_grad()
+    def ties(self, pixels: np.ndarray) -> np.ndarray:
+        """Whether each input is past the boundary ahead of the last rounding, but not after it."""
+        scores, outputs = self.judge(torch.from_numpy(pixels).to(device_of(self)))
+        return (self.leads(scores).cpu().numpy() > 0) & np.isneginf(self.won(scores, outputs))
+
+    @torch.no_grad()
     def try_out(self, pixels: np.ndarray) -> np.ndarray:
         return self.won(*self.judge(torch.from_numpy(pixels).to(device_of(self))))

@@ -78,7 +78,12 @@ class Oracle:
         self.first = self.first or outputs
         raw = tuple(map(torch.from_numpy, map(stretched, outputs, self.first)))
         final = tuple(torch.tensor(output).float() for output in outputs)
-        return self.network.scores(final, raw, torch.from_numpy(self.aims).float()).numpy()
+        scores = self.network.scores(final, raw, torch.from_numpy(self.aims).float()).numpy()
+        # ART would take a tie that its argmax settles in the attacker's favour for a success, and stop.
+        (answer,), top = self.network.answers(reading, self.aims), scores.max()
+        if scores[0, answer] == top and (scores == top).sum() > 1:
+            scores[0, answer] = top + 1e-5 * max(abs(top), 1)
+        return scores
 
 
 def black_box(answer: object, shape: tuple[int, ...], classes: int) -> BlackBoxClassifierNeuralNetwork:

@@ -81,6 +81,10 @@ class Network(ABC):
     def aim(self) -> str:
         """Words that complete "They win with"."""
 
+    def decided(self, readings: np.ndarray) -> np.ndarray:
+        """The readings with each tie given to the first class, as an application's argmax does."""
+        return readings
+
     def labels(self, aims: np.ndarray) -> np.ndarray:
         """The class of `scores` to miss, or under the goal "hit" to hit."""
         return np.zeros(len(aims), np.int64)

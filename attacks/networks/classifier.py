@@ -27,7 +27,7 @@ LEAST_ACCURACY = 0.5
 
 
 class Classifier(Network):
-    """A reading is a class, and so is an aim."""
+    """A reading marks each class that has the top score, and an aim is a class. A tie is no success."""
 
     kind = "classifier"
     steps = 10
@@ -61,6 +61,12 @@ class Classifier(Network):
             aimed.goal, aimed.target = "hit", self.names.index(target, "attack.target_class")
         return aimed
 
+    def hitting(self) -> Classifier:
+        """The same outputs, where each input is to get the class that is its aim."""
+        aimed = copy.copy(self)
+        aimed.goal = "hit"
+        return aimed
+
     def on_logits(self) -> Classifier:
         """The same goal, for another model whose only output is a logit for each class."""
         plain = copy.copy(self)
@@ -69,9 +75,15 @@ class Classifier(Network):
 
     def read(self, outputs: Outputs) -> np.ndarray:
         scores = outputs[self.output].reshape(len(outputs[0]), -1)[:, self.elements]
-        return scores.argmax(1) if len(self.elements) > 1 else (scores[:, 0] > self.threshold).astype(np.int64)
+        if len(self.elements) == 1:
+            return np.concatenate([scores <= self.threshold, scores >= self.threshold], 1)
+        return scores == scores.max(1, keepdims=True)
+
+    def decided(self, readings: np.ndarray) -> np.ndarray:
+        return readings.argmax(1)
 
     def choose(self, readings: np.ndarray, data: Dataset, notes: Notes) -> Choice:
+        readings = self.decided(readings)
         truth, doubts = readings if data.labels is None else data.labels, []
         accuracy = None if data.labels is None else Rate.of(readings == truth)
         if accuracy is None:
@@ -88,7 +100,7 @@ class Classifier(Network):
         return Choice(rows, aims, accuracy=accuracy, doubts=doubts)
 
     def succeeded(self, readings: np.ndarray, aims: np.ndarray) -> np.ndarray:
-        return (readings == aims) == (self.goal == "hit")
+        return (self.answers(readings, aims) == aims) == (self.goal == "hit")
 
     def scores(self, outputs: Tensors, raw: Tensors, aims: Tensor | None = None) -> Tensor:
         logits = raw[self.output].flatten(1)[:, self.elements]
@@ -109,7 +121,10 @@ class Classifier(Network):
         return aims
 
     def answers(self, readings: np.ndarray, aims: np.ndarray) -> np.ndarray:
-        return readings
+        """The top class, with each tie settled against the attacker."""
+        is_aim = np.arange(self.classes) == aims[:, None]
+        unwanted = readings & (is_aim != (self.goal == "hit"))
+        return np.where(unwanted.any(1), unwanted.argmax(1), readings.argmax(1))
 
     @property
     def aim(self) -> str:

@@ -12,6 +12,7 @@ import numpy as np
 from btdsec.graph.ir import Graph, Shape, Tensor, in_order
 
 REARRANGEMENTS = ("Reshape", "Transpose", "Slice", "Concat")
+CONVERSIONS = ("Cast", "Quantize", "Dequantize")  # between a number and its level
 BOUNDING = ("Div", "HardSigmoid", "Clip", "Min", "Where", "Exp", "Mul")  # may end a curve from 0 to 1
 Outputs = tuple[np.ndarray, ...]  # each with a leading batch axis
 
@@ -98,7 +99,7 @@ def is_written_out_softmax(tensor: Tensor) -> bool:
 
 
 def _before_moves(tensor: Tensor, *others: str) -> Tensor:
-    while tensor.op in ("Reshape", "Transpose", *others):
+    while tensor.op in ("Reshape", "Transpose", *CONVERSIONS, *others):
         tensor = tensor.inputs[0]
     return tensor
 
@@ -117,6 +118,8 @@ def _at_outputs(graph: Graph, marks: Callable[[Tensor], np.ndarray]) -> np.ndarr
     """For each position, the mark of the element that was moved there. `marks` gives those of a tensor's elements."""
 
     def moved(tensor: Tensor) -> np.ndarray:
+        if tensor.op in CONVERSIONS and tensor.inputs[0].shape == tensor.shape:
+            return moved(tensor.inputs[0])
         if tensor.op not in REARRANGEMENTS:
             return marks(tensor)
         parts, attrs = list(map(moved, tensor.inputs)), tensor.attrs

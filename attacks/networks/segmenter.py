@@ -58,10 +58,17 @@ class Segmenter(Network):
         return scores.swapaxes(1, 3).swapaxes(2, 3) if self.channels_last else scores
 
     def read(self, outputs: Outputs) -> np.ndarray:
+        """For each pixel, the first and the last class with the top score. They differ in a tie."""
         planes = self._planes(outputs)
-        return (planes.argmax(1) if self.channels > 1 else planes[:, 0] > self.threshold).astype(np.int16)
+        if self.channels == 1:
+            return np.concatenate([planes > self.threshold, planes >= self.threshold], 1).astype(np.int16)
+        return np.stack([planes.argmax(1), self.channels - 1 - planes[:, ::-1].argmax(1)], 1).astype(np.int16)
+
+    def decided(self, readings: np.ndarray) -> np.ndarray:
+        return readings[:, 0]
 
     def choose(self, readings: np.ndarray, data: Dataset, notes: Notes) -> Choice:
+        readings = self.decided(readings)
         doubts, rows = [ONE_ANSWER] if all_alike(readings) else [], np.arange(len(readings))
         if self.goal == "erase":
             if self.erased is None:
@@ -80,10 +87,12 @@ class Segmenter(Network):
         return self._progress(readings, aims) >= self.share
 
     def _progress(self, readings: np.ndarray, aims: np.ndarray) -> np.ndarray:
-        """The share of pixels with another class, or the share by which the erased class has shrunk."""
+        """The share of pixels with another class, or by which the erased class has shrunk. No tie counts."""
+        own = aims if self.goal == "mislabel" else self.erased
+        kept = (readings[:, 0] <= own) & (own <= readings[:, 1])
         if self.goal == "mislabel":
-            return (readings != aims).mean((1, 2))
-        return 1 - (readings == self.erased).sum((1, 2)) / (aims == self.erased).sum((1, 2))
+            return (~kept).mean((1, 2))
+        return 1 - kept.sum((1, 2)) / (aims == self.erased).sum((1, 2))
 
     def scores(self, outputs: Tensors, raw: Tensors, aims: Tensor) -> Tensor:
         import torch
@@ -110,7 +119,10 @@ class Segmenter(Network):
             return float(np.mean([(now & before).sum() / (now | before).sum() for now, before in pairs]))
 
         name = "mislabelled" if self.goal == "mislabel" else "erased"
-        return {name: self._progress(readings, aims), "iou": np.array(list(map(mean_iou, readings, aims)))}
+        return {
+            name: self._progress(readings, aims),
+            "iou": np.array(list(map(mean_iou, self.decided(readings), aims))),
+        }
 
     @property
     def aim(self) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from btdsec.attacks.networks.ends import REARRANGEMENTS, is_written_out_softmax
+from btdsec.attacks.networks.unrounding import unrounded
 from btdsec.graph.ir import Graph, Tensor, elementwise, in_order
 from btdsec.graph.ops import ELEMENTWISE, is_constant, scalar, variables
 from btdsec.graph.pytorch import lower
@@ -22,6 +23,8 @@ GRID = np.concatenate([-_MAGNITUDES[::-1], _MAGNITUDES])[None].astype(np.float32
 
 def unsquashed(tensor: Tensor) -> Tensor:
     """A tensor of the same shape, each of whose elements rises with the same element of `tensor`."""
+    if (real := unrounded(tensor)) is not tensor:
+        return unsquashed(real)
     if tensor.op in REARRANGEMENTS:
         sources = tuple(map(unsquashed, tensor.inputs))
         return tensor if sources == tensor.inputs else replace(tensor, inputs=sources, dtype=sources[0].dtype)

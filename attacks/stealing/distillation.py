@@ -73,10 +73,10 @@ class Distillation:
         estimator = white_box(Logits(setup.recovered(), network), dead_leaves(BATCH, real.shape[1:]).numpy())
         student, prior = self._on_synthesised(setup, estimator)
         details = {"prior": prior, "synthesised": self._pool_size, "attack_seconds": time.perf_counter() - started}
-        labels, answers = predict(student, real).argmax(1), setup.victim.readings(real, "real images")
+        labels, answers = predict(student, real).argmax(1), network.decided(setup.victim.readings(real, "real images"))
         outcomes = {
             "binary": labels == answers,
-            "model": labels == setup.recovered().readings(network, real),
+            "model": labels == network.decided(setup.recovered().readings(network, real)),
             "majority": answers == np.bincount(answers).argmax(),
         }
         if self.baselines:
@@ -140,14 +140,15 @@ class Distillation:
 
     def _by_queries(self, setup: Setup) -> nn.Module:
         """Knockoff Nets, with as many queries as there were synthesised images, and as many training steps."""
-        shape, classes, student = setup.victim.encoding.image_shape, setup.victim.network.classes, self._student(setup)
+        network = setup.victim.network
+        shape, classes, student = setup.victim.encoding.image_shape, network.classes, self._student(setup)
         batch_size = min(_batch_size(setup, 64), self._pool_size)
         thief = classifier(student, shape, classes, nn.CrossEntropyLoss(), torch.optim.Adam(student.parameters(), RATE))
         with progress("A student taught by queries", self._pool_size, "query") as bar:
 
             def answer(images: np.ndarray) -> np.ndarray:
                 bar.update(len(images))
-                answers = setup.victim.network.read(setup.victim.outputs(as_bytes(images)))
+                answers = network.decided(network.read(setup.victim.outputs(as_bytes(images))))
                 return (answers[:, None] == np.arange(classes)).astype(np.float32)
 
             # The adaptive strategy needs a labelled pool, which this attacker lacks.

@@ -68,12 +68,13 @@ class Inversion:
         images, prior = self._synthesise(Logits(setup.recovered(), network), setup, labels)
         details = {"prior": prior, "judge": setup.reference_name, "attack_seconds": time.perf_counter() - started}
         judged = None if setup.reference is None else predict(setup.reference, images).argmax(1)
-        answers = setup.victim.readings(images, "synthesised images")
+        hitting = network.hitting()
+        answers = hitting.answers(setup.victim.readings(images, "synthesised images"), labels)
         sources = np.full(len(labels), "synthesised")
         examples = Examples("hit", images, labels, answers, sources, answers == labels, judged=judged)
         rates = {
             "binary": Rate.of(examples.successes),
-            "model": Rate.of(setup.recovered().readings(network, images) == labels),
+            "model": Rate.of(hitting.succeeded(setup.recovered().readings(network, images), labels)),
         }
         if judged is not None:
             rates["judge"] = Rate.of(judged == labels)

@@ -81,7 +81,9 @@ def gradient_seconds(recovered: Recovered) -> float:
     def once(count: int) -> float:
         x, started = torch.rand(count, *recovered.input_shape[1:], requires_grad=True), time.perf_counter()
         outputs = recovered.module(x)
-        torch.autograd.grad([y.sum() for y in (outputs if isinstance(outputs, tuple) else [outputs])], x)
+        sums = [y.sum() for y in (outputs if isinstance(outputs, tuple) else [outputs]) if y.requires_grad]
+        if sums:
+            torch.autograd.grad(sums, x)
         return (time.perf_counter() - started) / count
 
     alone = min(once(1), once(1))  # the first pass at each size also chooses kernels

@@ -16,7 +16,7 @@ from btdsec.conf.schema import one_of
 from btdsec.tracer.errors import InputError
 
 log = logging.getLogger(__name__)
-NAMES = ("resnet18", "digits")
+NAMES = ("resnet18", "digits", "digits_int8")
 REVISION = 1  # raise it when a builder changes, or caches will keep the old target
 
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
+import onnx
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
@@ -15,14 +18,18 @@ from btdsec.demos.schedule import tile_convolutions
 
 SIDE = 16
 TRAINING_IMAGES = 1000
+CALIBRATION_IMAGES = 100
 STEPS = 400
 
 
-def build(demo: Demo) -> None:
+def build(demo: Demo, quantise: Callable[[onnx.ModelProto, np.ndarray], onnx.ModelProto] | None = None) -> None:
     images, labels = digits()
     network = trained(images[:TRAINING_IMAGES], labels[:TRAINING_IMAGES])
     model = export_onnx(network, torch.zeros(1, 1, SIDE, SIDE))
-    compile_library(model, demo.binary, level="channels_last", schedule=tile_convolutions)
+    if quantise:
+        compile_library(quantise(model, as_pixels(images[:CALIBRATION_IMAGES])), demo.binary)
+    else:
+        compile_library(model, demo.binary, level="channels_last", schedule=tile_convolutions)
     np.savez(demo.data, images=images[TRAINING_IMAGES:], labels=labels[TRAINING_IMAGES:])
     demo.class_names.write_text("\n".join("0123456789"), encoding="utf-8")
 

@@ -47,6 +47,7 @@ class Steps:
 def _product(s: Steps, t: Tensor, x: str, weight: str, bias: str | None = None) -> None:
     zero, weight_zero, is_conv = t.attrs.get("zero_point", 0), t.attrs.get("weight_zero_point", 0), t.op == "QuantConv"
     window = {key: np.asarray(t.attrs[key]).tolist() for key in _WINDOW if key in t.attrs}
+    window |= {"kernel_shape": t.inputs[1].shape[2:]} if is_conv else {}
     weight = weight if is_conv else s("Transpose", weight, perm=[1, 0])
     if (lowest := t.attrs.get("lowest")) is None:
         weight = s.plus(s.cast(weight, FLOAT), "weight_offset", -weight_zero)

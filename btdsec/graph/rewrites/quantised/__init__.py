@@ -26,12 +26,19 @@ def simplify_quantised(graph: Graph) -> Graph | None:
     graph = share_equal(rewrite(share_equal(graph), (*_TIDY, *_LAYERS)))
     graph = rewrite(graph, (*roundings.RULES, *_TIDY, *_LAYERS))
     graph = rewrite(graph, (*products.RULES, *_TIDY))
-    if not certain and not any("lowest" in t.attrs for t in in_order(graph.outputs)):
+    if not certain and not _has_levels(graph):
         return None
     graph = share_equal(rewrite(graph, scales.RULES))
     graph = sweep(sweep(graph, normalisation.RULES), (_name_curve,))
     graph = rewrite(graph, (*_TIDY, *scales.RULES))
     return rewrite(graph, (*scales.FINISH, *arithmetic.FINISH, *movement.FINISH, *reductions.FINISH))
+
+
+def _has_levels(graph: Graph) -> bool:
+    """Whether a layer sums levels, or several results are rounded to them. A float network may round its output."""
+    order = in_order(graph.outputs)
+    saturating = sum(t.op == "Quantize" and {"min", "max"} <= t.attrs.keys() for t in order)
+    return saturating > 1 or any("lowest" in t.attrs for t in order)
 
 
 def _normal_form(t: Tensor, usage: Usage) -> Tensor | None:

@@ -68,7 +68,7 @@ def name_quantize(t: Tensor, usage: Usage) -> Tensor | None:
     """round(clamp(x * s + z)) = clamp(round(x * s + z)), if the clamp's bounds are whole."""
     if t.dtype != FLOAT or (found := _rounding(t)) is None:
         return None
-    (x, rounding), clamps, scale = found, [], constant(1)
+    (x, rounding), clamps, scale = found, list[tuple[float, float]](), constant(1)
     attrs: dict[str, object] = {"rounding": rounding}
     while clamp := _clamp(x):
         x, clamps = x.inputs[0], [clamp, *clamps]
