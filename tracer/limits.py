@@ -46,6 +46,12 @@ GRAPH_DEPTH = Limit("nesting of the graph's functions", 64, "levels")
 KERNEL_CALLS = Limit("number of kernel calls", 20_000, "calls")
 TRACED_INSTRUCTIONS = Limit("emulated graph code", 2_000_000, "instructions")
 CODE_SIZE = Limit("firmware code to search", 5_000_000, "instructions")
+BOOT_INSTRUCTIONS = Limit("start-up of a firmware", 30_000_000, "instructions")
+BOOT_ACCESSES = Limit("use of peripherals in the start-up of a firmware", 200_000, "accesses")
+FIRMWARE_INSTRUCTIONS = Limit(
+    "length of a trial run in a firmware, which may be an endless loop,", 1_000_000_000, "instructions"
+)
+IDLE_INSTRUCTIONS = Limit("length of a trial run outside any kernel", 5_000_000, "instructions")
 TENSOR_MEMORY = Limit("memory for all tensors", 16 * GIB, "bytes")
 HEAP_SIZE = Limit("memory that the binary allocates", 2 * GIB, "bytes")
 PROBE_SECONDS = Limit("time of a native trial run, which may be an endless loop,", 15, "seconds")

@@ -15,7 +15,9 @@ from btdsec.tracer.errors import InputError, RunError, StateError, UnsupportedEr
 from btdsec.tracer.formats import containers, macho, networks, pe, unreadable
 from btdsec.tracer.formats.elf import Elf, load_elf
 from btdsec.tracer.formats.elf_file import MAGIC
-from btdsec.tracer.formats.function import firmware, plain
+from btdsec.tracer.formats.firmware import flash
+from btdsec.tracer.formats.firmware import loading as firmware
+from btdsec.tracer.formats.function import plain
 from btdsec.tracer.formats.iree import module as iree_module
 from btdsec.tracer.formats.iree import program as iree
 from btdsec.tracer.formats.objects import is_object, load_objects
@@ -135,11 +137,12 @@ BINARIES: list[tuple[Callable[[np.ndarray], bool], Callable[[Target, np.ndarray]
     (partial(starts_with, magic=MAGIC), partial(_code, load_elf)),
     (pe.claims, partial(_code, pe.load)),
     (macho.claims, partial(_code, macho.load)),
+    (flash.claims, partial(_code, flash.load)),
 ]
 MODEL_FORMATS: list[tuple[Callable[[Elf], bool], Callable[[Elf, Target], Program]]] = [
     (relax.claims, partial(_tvm, relax.load)),
     (relay.claims, partial(_tvm, relay.load)),
-    (lambda elf: elf.kind == "firmware", firmware.load),
+    (firmware.claims, firmware.load),
     (lambda elf: elf.kind == "executable", _executable),
     (lambda _: True, _function),
 ]

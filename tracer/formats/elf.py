@@ -19,7 +19,7 @@ from btdsec.tracer.formats.elf_file import MAGIC, is_soft_float, isa_of, parsed
 from btdsec.tracer.formats.elf_module import ElfModule
 from btdsec.tracer.formats.imports import IMMATERIAL, Imports, unresolved
 from btdsec.tracer.memory import GAP, align
-from btdsec.tracer.program import Image, Linkage, Unknown
+from btdsec.tracer.program import Image, Linkage, Segment, Unknown
 from btdsec.tracer.reader import map_file
 from btdsec.tracer.runners.libc import is_served
 
@@ -41,7 +41,7 @@ class Elf:
     """A loaded binary. PE, Mach-O and flash images are brought into the same form."""
 
     path: Path
-    kind: str  # "library", "executable" (needs an operating system), "firmware" or "object"
+    kind: str  # "library", "executable" (needs an operating system), "firmware", "flash image" or "object"
     image: Image
     symbols: dict[str, int] = field(default_factory=dict)
     functions: dict[str, int] = field(default_factory=dict)
@@ -57,6 +57,7 @@ class Elf:
     initialised: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # the words that start-up changed
     starts: tuple[int, ...] = ()  # of functions without a name, where the container lists them
     initialisers: tuple[int, ...] = ()  # what a DLL's one constructor calls; they run alone if it cannot finish
+    flash: tuple[Segment, ...] = ()  # of firmware: what a programmer writes to the chip, at its addresses there
 
 
 class Loader:
@@ -100,6 +101,7 @@ class Loader:
             late,
             frozenset(self.relocated),
             Linkage(main.path, tuple(module.path for module in self.modules[1:]), {}, tuple(provided)),
+            flash=main.flash,
         )
 
     def _dependencies_first(self, module: ElfModule, seen: set[ElfModule]) -> list[ElfModule]:

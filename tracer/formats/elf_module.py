@@ -51,6 +51,13 @@ class ElfModule:
         spans = (range(s.address + h["p_filesz"], s.end) for h, s in zip(self.loads, self.segments, strict=True))
         return tuple(filter(None, spans))
 
+    @property
+    def flash(self) -> tuple[Segment, ...]:
+        """A firmware's bytes where they lie before its start-up code has copied any."""
+        rows = ((h["p_paddr"], s.source) for h, s in zip(self.loads, self.segments, strict=True) if h["p_filesz"])
+        stored = (Segment(at, held, executable=True, source=held) for at, held in rows if held is not None)
+        return tuple(each for each in stored if each.end < RESERVED.start) if self.kind == "firmware" else ()
+
     @cached_property
     def defined(self) -> dict[str, Any]:
         """Its symbols by name. One that other files can see wins over a local namesake."""

@@ -72,6 +72,13 @@ THUMB_RETURN = bytes.fromhex("7047")
 FPU_ENABLED, SSE_ENABLED = 1 << 30, 0x600
 
 
+def release(cpu: Any) -> None:
+    """Free an emulator's buffers now. Its hooks refer back to it, so otherwise only a rare collection would."""
+    cpu._Uc__finalizer()
+    cpu._callbacks.clear()
+    vars(cpu).pop("_uch", None)  # so that a later use fails in Python
+
+
 def convention_of(image: Image) -> Convention:
     return WINDOWS if image.windows else CONVENTIONS[image.isa]
 
@@ -138,6 +145,7 @@ class Emulator:
 
     def close(self) -> None:
         self.worker.shutdown()
+        release(self.cpu)
         self.space.close()
 
     def execute(self, steps: Sequence[Invocation], seconds: limits.Limit = limits.EMULATED_SECONDS) -> int:
@@ -192,6 +200,16 @@ class Emulator:
     @property
     def counter(self) -> int:
         return int(self.cpu.reg_read(self.convention.counter))
+
+    @property
+    def next_address(self) -> int:
+        """Where to resume: the program counter, with the Thumb bit."""
+        return self.counter | (self.image.isa == "arm" and self.cpu.reg_read(a32.UC_ARM_REG_CPSR) >> 5 & 1)
+
+    def forget_translations(self) -> None:
+        """Code and pages that have been used already would pass a new hook by."""
+        self.cpu.ctl_flush_tb()
+        self.cpu.ctl(uc.UC_CTL_TLB_FLUSH, uc.UC_CTL_IO_WRITE)
 
     def argument(self, index: int) -> int:
         convention = self.convention

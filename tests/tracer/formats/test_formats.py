@@ -223,10 +223,11 @@ def test_firmware_with_two_networks_asks_which(tmp_path):
     other = """float x[21], y[9]; APART void other(const float *x, float *y) {
         for (int o = 0; o < 9; o++) { y[o] = 0; for (int i = 0; i < 11; i++) y[o] += w[11 * o + i] * x[i]; } }"""
     path = firmware(tmp_path / "firmware", MODEL + other, "model(x, y); other(x, y);")
-    with pytest.raises(InputError, match=r"\(11 in, 9 out\).*target\.entry") as caught:
+    with pytest.raises(InputError, match=r"\(11 in, 9 out\).*target\.member") as caught:
         load(Target(path))
     entry = str(caught.value).split(" (21 in, 3 out)")[0].split()[-1]
-    assert_close(output_of(path, entry=int(entry, 16) - 1))
+    assert_close(output_of(path, entry=int(entry, 16)))
+    assert_close(output_of(path, member=entry))
 
 
 @pytest.mark.parametrize(

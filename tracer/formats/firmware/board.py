@@ -1,0 +1,138 @@
+"""A Cortex-M with invented peripherals, on which start-up code runs for a bounded time."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, cast
+
+import numpy as np
+import unicorn as uc
+from unicorn import arm_const as arm
+
+from btdsec.tracer import limits
+from btdsec.tracer.memory import merge
+from btdsec.tracer.program import Segment
+from btdsec.tracer.runners.emulator import TRANSLATIONS_SIZE, release
+
+BANK = 0x1_0000  # RAM is mapped in these units, wherever it is touched
+MAX_BANKS = 256
+DEVICES = (range(0x4000_0000, 0x6000_0000), range(0xA000_0000, 0xC000_0000), range(0xE000_0000, 0xFE00_0000))
+FILLERS = (0xA5, 0x5A)  # what RAM holds at first, on each of two boards
+TICK, HANDLER_LENGTH, SYSTICK = 5000, 2000, 15  # instructions between timer interrupts, and in one; its vector
+SYSTICK_CONTROL, TICK_ENABLED = 0xE000_E010, 0b11
+RETURN = 0xDFFF_0000  # a handler returns here
+BREAKPOINT, MSR = 7, 0xF380  # QEMU's exception; the first half of that instruction
+
+
+class Board:
+    """A register of a peripheral gives back once what was written to it, and then random bits, which end most waits."""
+
+    def __init__(self, flash: tuple[Segment, ...], table: list[int], number: int) -> None:
+        self.table, self.filler, self.random = table, FILLERS[number], random.Random(number)
+        self.banks: dict[int, np.ndarray] = {}
+        self.accesses, self.stopped, self._ticking = 0, False, False
+        self._written: dict[int, int] = {}
+        self.cpu = cast(Any, uc.Uc(uc.UC_ARCH_ARM, uc.UC_MODE_THUMB))
+        self.cpu.ctl_set_cpu_model(arm.UC_CPU_ARM_CORTEX_M7)
+        self.cpu.ctl_set_tcg_buffer_size(TRANSLATIONS_SIZE)
+        mapped = merge((range(each.address, each.end) for each in flash), BANK)
+        for span in mapped:
+            self.cpu.mem_map(span.start, len(span), uc.UC_PROT_READ | uc.UC_PROT_EXEC)
+        for each in flash:
+            self.cpu.mem_write(each.address, each.data.tobytes())
+        for span in (*DEVICES, range(RETURN, RETURN + BANK)):
+            with suppress(uc.UcError):  # some boards have their flash there
+                if span.start == RETURN:
+                    self.cpu.mem_map(span.start, len(span))
+                else:
+                    self.cpu.mmio_map(span.start, len(span), self._read, span.start, self._write, span.start)
+        self.cpu.hook_add(uc.UC_HOOK_MEM_READ_UNMAPPED | uc.UC_HOOK_MEM_WRITE_UNMAPPED, self._map)
+        self.cpu.hook_add(uc.UC_HOOK_INTR, self._trap)
+        self.cpu.reg_write(arm.UC_ARM_REG_SP, table[0] & -4)
+        self.cpu.reg_write(arm.UC_ARM_REG_PC, table[1])
+
+    def close(self) -> None:
+        release(self.cpu)
+
+    def register(self, name: str) -> int:
+        return int(self.cpu.reg_read(getattr(arm, f"UC_ARM_REG_{name}")))
+
+    def words(self, address: int, count: int) -> list[int]:
+        """Those in RAM from an address on, up to so many."""
+        banks = [self.banks.get(start, np.zeros(0, np.uint8)) for start in (address & -BANK, (address & -BANK) + BANK)]
+        held = np.concatenate(banks)[address % BANK & -4 :][: 4 * count] if len(banks[0]) else banks[0]
+        return list(held.view("<u4").tolist())
+
+    def on_entry(self, entry: int, note: Callable[[int], None]) -> None:
+        """Call `note` when a function is first entered."""
+
+        def entered(*_: object) -> None:
+            if pending:
+                self.cpu.hook_del(pending.pop())
+                note(entry)
+
+        pending = [self.cpu.hook_add(uc.UC_HOOK_CODE, entered, None, entry & -2, entry & -2)]
+
+    def run(self, is_done: Callable[[int], bool]) -> None:
+        """Until the code fails, a limit is reached, or `is_done` says so of the program counter at a tick."""
+        for _ in range(limits.BOOT_INSTRUCTIONS.maximum // TICK):
+            try:
+                self.cpu.emu_start(self.register("PC") | 1, RETURN, count=TICK)
+            except uc.UcError as failure:
+                if not self._skips(failure):
+                    return
+            if self.stopped or self.accesses > limits.BOOT_ACCESSES.maximum or is_done(self.register("PC")):
+                return
+            if self._ticking and self.table[SYSTICK] & 1:
+                self._interrupt(self.table[SYSTICK])
+
+    def _skips(self, failure: uc.UcError) -> bool:
+        """Step over a write to one of Armv8-M's special registers, which this processor lacks."""
+        counter = self.register("PC")
+        if (
+            failure.errno != uc.UC_ERR_INSN_INVALID
+            or int.from_bytes(self.cpu.mem_read(counter, 2), "little") & ~15 != MSR
+        ):
+            return False
+        self.cpu.reg_write(arm.UC_ARM_REG_PC, counter + 5)
+        return True
+
+    def _interrupt(self, handler: int) -> None:
+        """Delays count the timer's interrupts. A handler that does not return is not called again."""
+        context = self.cpu.context_save()
+        self.cpu.reg_write(arm.UC_ARM_REG_SP, self.register("SP") - 0x80 & -8)
+        self.cpu.reg_write(arm.UC_ARM_REG_LR, RETURN | 1)
+        with suppress(uc.UcError):
+            self.cpu.emu_start(handler, RETURN, count=HANDLER_LENGTH)
+        self._ticking, self.stopped = self.register("PC") == RETURN, False
+        self.cpu.context_restore(context)
+
+    def _map(self, _cpu: object, _access: int, address: int, *_: object) -> bool:
+        if len(self.banks) >= MAX_BANKS:
+            return False
+        bank = self.banks.setdefault(address & -BANK, np.full(BANK, self.filler, np.uint8))
+        with suppress(uc.UcError):
+            self.cpu.mem_map_ptr(address & -BANK, BANK, uc.UC_PROT_ALL, bank.ctypes.data)
+            return True
+        return False
+
+    def _read(self, _cpu: object, offset: int, size: int, start: int) -> int:
+        self.accesses += 1
+        value = self._written.pop(start + offset, None)
+        return self.random.getrandbits(8 * size) if value is None else value
+
+    def _write(self, _cpu: object, offset: int, _size: int, value: int, start: int) -> None:
+        self.accesses += 1
+        self._written[start + offset] = value
+        if start + offset == SYSTICK_CONTROL:
+            self._ticking = value & TICK_ENABLED == TICK_ENABLED
+
+    def _trap(self, _cpu: object, number: int, _user: object) -> None:
+        """A breakpoint asks a debugger to print. Anything else needs an exception handler, as an RTOS does."""
+        if number == BREAKPOINT:
+            self.cpu.reg_write(arm.UC_ARM_REG_PC, self.register("PC") + 3)
+        else:
+            self.stopped = True
+            self.cpu.emu_stop()

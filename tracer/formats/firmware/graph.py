@@ -1,0 +1,141 @@
+"""The functions of a firmware that multiply in nested loops, and those that lead to them. No other is disassembled."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import cache
+
+import numpy as np
+
+from btdsec.tracer import limits
+from btdsec.tracer.disassembly import FLOAT_PRODUCT, ExploredFunction, explore
+from btdsec.tracer.formats.elf import Elf
+from btdsec.tracer.formats.firmware.thumb import scan
+from btdsec.tracer.memory import is_code
+
+FLOAT_WORK = re.compile(r"v(?!mov|cvt)\w+\.f32")
+INTEGER_PRODUCT = re.compile(r"mla|muls?\b|sm(la|ul)[bt][bt]|sm(la|ua)l?d|smlal")
+NARROW = re.compile(r"ldrs[bh]|[su]xta?b16|smlad|sm(la|ul)[bt][bt]")
+UNSIGNED = re.compile(r"ldrb")
+NEAREST = 4  # function starts before an address that are tried as its owner, since some are false
+
+
+def count(pattern: re.Pattern[str], function: ExploredFunction) -> int:
+    return sum(bool(pattern.match(f"{row.mnemonic} {row.operands}")) for row in function.instructions.values())
+
+
+def is_kernel(function: ExploredFunction) -> bool:
+    """Whether it multiplies floats or narrow integers in nested loops, of which the inner may be unrolled."""
+    if not function.loops:
+        return False
+    if floats := count(FLOAT_PRODUCT, function):
+        return function.loops + floats // 8 > 1
+    products = count(INTEGER_PRODUCT, function)
+    depth = function.loops + products // 8
+    return bool(products) and (depth > 1 if count(NARROW, function) else depth > 2 and count(UNSIGNED, function) > 1)
+
+
+class CallGraph:
+    def __init__(self, elf: Elf) -> None:
+        self.image, self._total = elf.image, 0
+        self.function, self.reach = cache(self._explore), cache(self._reach)
+        found = scan(elf.image.segments)
+        starts = {*found.starts.tolist(), *elf.functions.values(), elf.entry}
+        self.starts = sorted(start for start in starts if is_code(self.image, start))
+        self._sites: dict[int, list[int]] = defaultdict(list)
+        for site, target in found.calls[np.isin(found.calls[:, 1], self.starts)].tolist():
+            self._sites[target].append(site)
+        owners = {owner for site in found.products.tolist() for owner in self.owners(site)}
+        self.kernels = {entry for entry in owners | self._arm_functions() if is_kernel(self.function(entry))}
+        self.leading: set[int] = set()  # the kernels, and all that call them
+        self.callers: dict[int, set[int]] = defaultdict(set)
+        self.climb(self.kernels)
+
+    def _explore(self, entry: int) -> ExploredFunction:
+        function = explore(self.image, entry)
+        self._total = limits.CODE_SIZE.check(self._total + len(function.instructions))
+        return function
+
+    def _arm_functions(self) -> set[int]:
+        """Those that are no Thumb code, which only symbols and calls lead to."""
+        found, pending = set(), [start for start in self.starts if not start & 1]
+        while pending:
+            if (entry := pending.pop()) not in found and is_code(self.image, entry):
+                found.add(entry)
+                for site, callee in self.function(entry).calls.items():
+                    self._sites[callee].append(site)
+                    pending.append(callee)
+        self.starts = sorted({*self.starts, *found})
+        return found
+
+    def before(self, address: int) -> list[int]:
+        """The function starts at or below an address, nearest first."""
+        place = bisect_right(self.starts, address)
+        return self.starts[max(place - NEAREST, 0) : place][::-1]
+
+    def owners(self, site: int) -> Iterator[int]:
+        """The function that has an instruction here, if any has. A false start in its middle is passed over."""
+        owner = None
+        for start in self.before(site):
+            holds = site in self.function(start).instructions
+            if holds and (owner is None or (owner in self.function(start).instructions and not self._is_called(owner))):
+                owner = start
+            elif owner is not None:
+                break
+            if owner is not None and self._is_called(owner):
+                break
+        return iter(() if owner is None else (owner,))
+
+    def _is_called(self, entry: int) -> bool:
+        return any(
+            site in self.function(start).calls for site in self._sites[entry][:4] for start in self.before(site)[:1]
+        )
+
+    def climb(self, entries: Iterable[int]) -> None:
+        """Count these functions, and their callers, as leading to a kernel."""
+        pending = list(entries)
+        while pending:
+            if (entry := pending.pop()) not in self.leading:
+                self.leading.add(entry)
+                self.kernels |= {entry} if is_kernel(self.function(entry)) else set()  # it may end in a jump to one
+                self.callers[entry] |= {owner for site in self._sites[entry] for owner in self.owners(site)} - {entry}
+                pending += self.callers[entry]
+        self.reach.cache_clear()
+
+    def link(self, caller: int, callee: int) -> None:
+        """Add a call through a pointer, which only a run shows."""
+        self.callers[callee] |= {caller} - {callee}
+        self.climb([caller, callee])
+
+    def callees(self, entry: int) -> list[int]:
+        """Those that lead to a kernel."""
+        return sorted(callee for callee in self.leading if entry in self.callers[callee])
+
+    def _reach(self, entry: int) -> frozenset[int]:
+        """It and all below it that lead to a kernel."""
+        seen, pending = {entry}, [entry]
+        while pending:
+            fresh = set(self.callees(pending.pop())) - seen
+            seen |= fresh
+            pending += fresh
+        return frozenset(seen)
+
+    def roots(self) -> list[int]:
+        return sorted(entry for entry in self.leading if not self.callers[entry])
+
+    def wraps(self, entry: int) -> int | None:
+        """The function to which this one leaves all arithmetic, in one call."""
+        function, callees = self.function(entry), self.callees(entry)
+        sites = [callee for callee in function.calls.values() if callee in callees]
+        others = (callee for callee in set(function.calls.values()) - set(callees) if is_code(self.image, callee))
+        sites += [callee for callee in callees if callee in function.instructions]
+        if len(callees) != 1 or len(sites) > 1 or (_is_layer(function) and callees[0] not in function.instructions):
+            return None
+        return None if any(_is_layer(self.function(other)) for other in others) else callees[0]
+
+
+def _is_layer(function: ExploredFunction) -> bool:
+    return bool(function.loops and (count(FLOAT_WORK, function) or count(NARROW, function)))
