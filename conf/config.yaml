@@ -33,7 +33,7 @@ target:
 against:
   path: null
 
-# The folder of an earlier run, for replay and export.
+# The folder of an earlier run, for replay, patch and export.
 run: null
 
 # A target to build when target.path is not given.
@@ -69,6 +69,23 @@ fail_on: null
 assess:
   seconds: 240
   budgets: null
+
+# For patch: an edited model.safetensors.
+patch:
+  weights: null
+
+# For harden, which trains against attack.eps.
+harden:
+  trainer: pgd
+  steps: 1000
+  batch_size: 64
+  rate: 0.05
+  attack_steps: 5
+  beta: 3
+  holdout: 0.2
+  max_drop: 0.05
+  inputs: 64
+  queries: 300
 
 # For explain.
 kernel: null

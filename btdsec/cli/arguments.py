@@ -24,6 +24,8 @@ btdsec assess    FILE data.path=IMAGES                  decompile, attack, and r
        btdsec replay    DIR FILE                               a run's examples, on another binary
        btdsec recompile FILE recompile.cpu=aarch64             the same network for another CPU
        btdsec diff      A B                                    the same network? Exits with 3 if not
+       btdsec patch     DIR patch.weights=FILE                 write edited weights into a copy of the binary
+       btdsec harden    FILE data.path=IMAGES attack.eps=8/255 fine-tune, patch, and attack again
        btdsec export    DIR output_dir=DIR2                    a run, without weights and local paths
        btdsec experiment=deepinversion_resnet18                build a demo target, and attack it"""
 
@@ -36,13 +38,14 @@ keys, written key=value (--cfg shows them all):
   goal          dodge, impersonate; hide, fabricate; mislabel, erase; shift, raise, lower
   fail_on       low, medium, high, critical: assess exits with 3 at a finding so severe
   assess.*      seconds, budgets
-  experiment    deepinversion_resnet18, pgd_resnet18, transfer_resnet18, distill_digits
+  harden.*      trainer, steps, batch_size, rate, attack_steps, beta, holdout, max_drop, inputs, queries
+  experiment    deepinversion_resnet18, pgd_resnet18, transfer_resnet18, distill_digits, harden_digits
   data.*        path, labels, class_names, limit, mean, std, scale, layout, bgr, fit, resize
   target.*      entry, input_shape, graph, weights, args, setup, call, member: only where the file does not tell
   against.*     the same, for the second file of diff
   output_dir, overwrite, seed, device
 
-assess, attack and recompile also take the folder of an earlier decompile as FILE.
+assess, attack, harden and recompile also take the folder of an earlier decompile as FILE.
 Use btdsec only on binaries that you own or may assess."""
 
 

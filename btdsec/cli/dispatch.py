@@ -35,6 +35,8 @@ def run(settings: Settings, shared: Path | None = None) -> int:
         return _assess(settings, folder)
     if settings.task in ("decompile", "recompile"):
         verdict = (_decompile if settings.task == "decompile" else _recompile)(with_demo(settings), folder)
+    elif settings.task in ("patch", "harden"):
+        verdict = (_patch if settings.task == "patch" else _harden)(settings, folder)
     elif settings.task == "export" and "assessment" in read_report(settings.run or ""):
         from btdsec.assessment.export import export
 
@@ -83,6 +85,22 @@ def _decompile(settings: Settings, folder: Path) -> str:
     path, hints = target_path(settings), settings.target.hints
     with btdsec.decompile(path, **hints, output_dir=folder, overwrite=settings.overwrite) as recovered:
         return str(recovered.report["verdict"])
+
+
+def _patch(settings: Settings, folder: Path) -> str:
+    if folder.resolve() == Path(settings.run or "").expanduser().resolve():
+        raise InputError("output_dir is the run being patched, whose weights would be lost. Choose another.")
+    with btdsec.load(settings.run or "") as recovered:
+        report = btdsec.patch(recovered, settings.patch.weights or "", output_dir=folder, overwrite=settings.overwrite)
+    return str(report["verdict"])
+
+
+def _harden(settings: Settings, folder: Path) -> str:
+    from btdsec.hardening.task import harden
+
+    report = harden(settings, folder)
+    lines = [f"  {each['status']:<12}  {each['title']}" for each in report["harden"]["findings"]]
+    return "\n".join([report["verdict"], *lines, f"Binary: {report['target']['path']}"])
 
 
 def _recompile(settings: Settings, folder: Path) -> str:

@@ -83,7 +83,7 @@ def with_changes(graph: Graph, changes: Changes) -> Graph:
 
 
 def renamed(weights: Weights, earlier: Weights, current: Weights) -> Weights:
-    """Weights under the names that decompiling gives today, where an earlier version named the same values otherwise."""
+    """Weights under the names that decompiling gives today. An earlier version may have named them otherwise."""
 
     def same(key: str, other: str) -> bool:
         old, new = earlier[other], current[key]

@@ -14,6 +14,8 @@ TASKS = {
     "replay": ("run", "target.path"),
     "recompile": ("target.path",),
     "diff": ("target.path", "against.path"),
+    "patch": ("run",),
+    "harden": ("target.path",),
     "export": ("run",),
 }
 PATHS = (
@@ -24,6 +26,7 @@ PATHS = (
     "target.weights",
     "data.path",
     "data.labels",
+    "patch.weights",
     "against.path",
     "against.graph",
     "against.weights",

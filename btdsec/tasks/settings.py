@@ -64,6 +64,11 @@ class RecompileSettings:
 
 
 @dataclass(frozen=True)
+class PatchSettings:
+    weights: str | None = None
+
+
+@dataclass(frozen=True)
 class Settings:
     task: str
     seed: int
@@ -84,6 +89,8 @@ class Settings:
     fail_on: str | None = None
     assess: dict = field(default_factory=dict)
     against: dict = field(default_factory=dict)
+    patch: PatchSettings = field(default_factory=PatchSettings)
+    harden: dict = field(default_factory=dict)
     kernel: int | None = None
     lines: int | None = None
     overrides: list = field(default_factory=list)  # what the settings were composed from, for the report
@@ -101,6 +108,8 @@ class Settings:
             raise InputError(f"{self.task} needs the folder of an earlier run. Write: {form}")
         if "target.path" in TASKS[self.task] and self.target.path is None and self.demo is None:
             raise InputError(f"No file was given. Write: {form}")
+        if (self.task == "patch") != (self.patch.weights is not None):
+            raise InputError("patch, and no other task, takes weights. Write: btdsec patch DIR patch.weights=FILE")
         if (self.task == "diff") != (self.second_target.path is not None):
             raise InputError("diff, and no other task, takes a second network. Write: btdsec diff A B")
 
