@@ -77,15 +77,15 @@ patch:
 # For harden, which trains against attack.eps.
 harden:
   trainer: pgd
-  steps: 1000
+  steps: 800
   batch_size: 64
   rate: 0.05
   attack_steps: 5
   beta: 3
   holdout: 0.2
   max_drop: 0.05
-  inputs: 64
-  queries: 300
+  inputs: 40
+  queries: 200
 
 # For explain.
 kernel: null

@@ -18,6 +18,8 @@ Record = dict[str, Any]
 SIDES = ("before", "after")
 SHARES = (0.25, 0.5, 1, 1.5)  # of the budget that was trained against
 PGD_STEPS = 40
+# AutoAttack's last member is a search by queries, which also runs by itself here.
+SHORTER: dict[str, Record] = {"autoattack": {"square_iter": 100, "batch_size": 64}, "patch": {"steps": 60}}
 # By whether there is a finding before, and after.
 STATUS = {(True, True): "still open", (True, False): "fixed", (False, True): "new", (False, False): "not found"}
 EXTRACTION = "Hardening does not stop extraction: the patched binary gives its model away just as the original does."
@@ -39,11 +41,12 @@ def plan(engagement: Engagement, eps: float, options: Options) -> list[Run]:
     """PGD over some budgets, the dearer attacks at the one that was trained against, and what else assess would try."""
     budgets = {max(round(eps * share * 255), 1) / 255 if engagement.pictures else eps * share for share in SHARES}
     budgets = {each for each in budgets if each < 1 and abs(each - eps) > 0.02 * eps} | {eps}
-    runs = [Run("pgd", each, None, {"max_iter": PGD_STEPS}) for each in sorted(budgets)]
-    runs += [Run("autoattack", eps, options.inputs), Run("square", eps, options.inputs, {"queries": options.queries})]
-    others = [name for name, _ in engagement.suitable() if name not in ("pgd", "square")]
-    is_judged = engagement.references["judge"] is not None
-    return runs + [Run(name, None, options.inputs) for name in others if name != "deepinversion" or is_judged]
+    runs = [Run("pgd", each, None, {"max_iter": PGD_STEPS, "batch_size": 64}) for each in sorted(budgets)]
+    runs.append(Run("autoattack", eps, options.inputs, SHORTER["autoattack"]))
+    runs.append(Run("square", eps, options.inputs, {"queries": options.queries}))
+    skipped = ("pgd", "square") if engagement.references["judge"] else ("pgd", "square", "deepinversion")
+    others = [name for name, _ in engagement.suitable() if name not in skipped]
+    return runs + [Run(name, None, options.inputs, SHORTER.get(name, {})) for name in others]
 
 
 def attacked(runs: list[Run], before: Engagement, after: Engagement) -> list[Record]:
