@@ -38,7 +38,7 @@ class Holdout(Engagement):
     def answers(self, images: np.ndarray) -> np.ndarray:
         """The binary's own classes."""
         victim = Victim(self.binary, self._encoding, self._first, self._known)
-        return victim.readings(images, "clean inputs", remember=True)
+        return self._first.decided(victim.readings(images, "clean inputs", remember=True))
 
     def logits(self) -> tuple[Logits, nn.Module]:
         """The function from pixels to logits, and the module inside it that holds the weights of model.safetensors."""
