@@ -119,6 +119,17 @@ def test_the_grid_is_found_again_in_real_weights(per_channel):
         assert np.isclose(answer, evaluate(raw, [x])[0]).all(axis=1).mean() >= 0.9
 
 
+def test_levels_that_are_only_pooled_are_rounded_once_and_keep_a_gradient_on_their_bounds():
+    first = saturate(op("Round", mul(source(1, 4, 4), 255)), -128)
+    pooled = pool("MaxPool", mul(add(first, 128), 1 / 255), (2, 2), stride=2)
+    raw, x = graph_of(saturate(op("Round", mul(pooled, 255)), -128)), rng.random((3, 1, 4, 4), np.float32)
+    graph = assert_exact(raw, x, evaluate(raw, [x])[0])
+    assert operators(graph) == ["Quantize", "MaxPool"]
+    black = torch.zeros(1, 1, 4, 4, requires_grad=True)
+    lower(graph).module()(black).sum().backward()
+    assert black.grad.sum() == 4 * 255
+
+
 def test_a_float_network_that_takes_bytes_stays_a_float_network():
     y = convolve(mul(cast(source(3, 8, 8, dtype="uint8")), 1 / 255), weights(4, 3, 3, 3).value)
     assert operators(simplify(graph_of(mul(y, 2)))) == ["Cast", "Mul", "Conv"]

@@ -16,7 +16,7 @@ def stored(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
 
 def straight_through(exact: Tensor, smooth: Tensor) -> Tensor:
     """The value of `exact`, with the gradient of `smooth`."""
-    return exact.detach() + (smooth - smooth.detach()) if smooth.requires_grad else exact
+    return (smooth - smooth.detach()).add_(exact.detach()) if smooth.requires_grad else exact
 
 
 def keep(module: nn.Module, **values: Any) -> None:
@@ -40,10 +40,15 @@ class IntegerWeights(nn.Module):
         bias = stored(shape[0], dtype=torch.int32) if has_bias else None
         keep(self, weight=stored(*shape, dtype=torch.int8), bias=bias)
 
+    def reach(self, x: Tensor, weight: Tensor) -> Tensor:
+        """A bound on every partial sum, in whichever order the terms are added."""
+        low, high, rows = x.amin().clamp(max=0), x.amax().clamp(min=0), weight.flatten(1)
+        size = ((high - low) * rows.norm(1, dim=1) + ((high + low) * rows.sum(1)).abs()) / 2
+        return (size if self.bias is None else size + self.bias.abs()).max()
+
     def forward(self, x: Tensor) -> Tensor:
         x, weight = x - self.zero_point, self.weight.float() - self.weight_zero_point
-        reach = 255 * weight.abs().flatten(1).sum(1) + (0 if self.bias is None else self.bias.abs())
-        if not self.real_input and reach.max() >= 2**24:  # float32 holds no larger whole numbers
+        if not self.real_input and self.reach(x.detach(), weight) >= 2**24:  # float32 holds no larger whole numbers
             x, weight = x.double(), weight.double()
         product = getattr(self, "_conv_forward", F.linear)
         sums = product(x, weight, None if self.bias is None else self.bias.to(x.dtype))
@@ -119,7 +124,7 @@ class Quantize(nn.Module):
 
     def __init__(
         self,
-        scale: Any = 1.0,
+        scale: Any = None,
         gain: Any = 1.0,
         zero_point: int = 0,
         low: float = -INF,
@@ -129,7 +134,7 @@ class Quantize(nn.Module):
     ) -> None:
         super().__init__()
         self.zero_point, self.low, self.high, self.rounding = zero_point, low, high, rounding
-        self.early = zero_point * zero_first  # what the binary adds ahead of the rounding
+        self.zero_first = zero_first  # the binary adds the zero point ahead of the rounding
         keep(self, scale=scale, gain=gain)
 
     def rounded(self, x: Tensor) -> Tensor:
@@ -139,9 +144,11 @@ class Quantize(nn.Module):
         return (x + half).floor() if self.rounding in ("up", "floor") else x.sign() * (x.abs() + half).floor()
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.float() * self.gain / torch.as_tensor(self.scale, device=x.device)
-        exact = self.rounded(x.detach() + self.early) + (self.zero_point - self.early)
-        return straight_through(exact.clamp(self.low, self.high), (x + self.zero_point).clamp(self.low, self.high))
+        x = x.float() * self.gain if self.scale is None else x.float() / torch.as_tensor(self.scale, device=x.device)
+        early, late = (self.zero_point, 0) if self.zero_first else (0, self.zero_point)
+        exact = self.rounded(x.add_(early).detach()).add_(late).clamp_(self.low, self.high)
+        # Black and white lie on the bounds of an input's range, and must keep their gradient.
+        return straight_through(exact, F.hardtanh(x, self.low - late - 0.5, self.high - late + 0.5))
 
 
 class Dequantize(nn.Module):
@@ -156,7 +163,7 @@ class Dequantize(nn.Module):
         keep(self, scale=scale, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x.float() - self.zero_point) * self.scale + self.bias
+        return ((x.float() - self.zero_point if self.zero_point else x.float()) * self.scale).add_(self.bias)
 
 
 class Lookup(nn.Module):

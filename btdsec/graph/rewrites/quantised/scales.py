@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from dataclasses import replace
 
-from btdsec.graph.ir import FLOAT, Tensor, constant, elementwise
-from btdsec.graph.levels import bounds, is_whole
+import numpy as np
+
+from btdsec.graph.ir import FLOAT, Graph, Tensor, constant, elementwise
+from btdsec.graph.levels import SELECTIONS, bounds, is_whole
 from btdsec.graph.ops import scalar, with_constant
 from btdsec.graph.rewrites.engine import Usage, with_attrs, with_inputs
+from btdsec.graph.runtime import evaluate
 
 _OFF_LEVEL = 2e-4  # of a level: an offset is zero_point * scale, rounded to float32 a few times
 
@@ -46,10 +51,27 @@ def absorb_sign(t: Tensor, usage: Usage) -> Tensor | None:
     return with_inputs(x, x.inputs[0], *(constant(-c.value) for c in x.inputs[1:]))
 
 
+def drop_requantising(t: Tensor, usage: Usage) -> Tensor | None:
+    """Levels that become real numbers only to be pooled or moved, and then the same levels again."""
+    x, between = t.inputs[0], []
+    while x.op in SELECTIONS:
+        x, between = x.inputs[0], [x, *between]
+    if (t.op, x.op) != ("Quantize", "Dequantize") or None in map(scalar, (*t.inputs[1:], *x.inputs[1:])):
+        return None
+    levels, found = x.inputs[0], bounds(x.inputs[0])
+    if found is None or found[1] - found[0] > 255 or x.inputs[1].value.item() < 0:
+        return None
+    each = np.arange(found[0], found[1] + 1)[None]
+    line = Tensor("Input", (), each.shape)
+    real = replace(x, inputs=(line, *x.inputs[1:]), shape=each.shape)
+    (again,) = evaluate(Graph((line,), (replace(t, inputs=(real, t.inputs[1]), shape=each.shape),)), [each])
+    return functools.reduce(lambda y, step: with_inputs(step, y), between, levels) if (again == each).all() else None
+
+
 def name_relu(t: Tensor, usage: Usage) -> Tensor | None:
     is_relu = t.dtype == FLOAT and with_constant(t, "Max") and scalar(t.inputs[1]) == 0
     return elementwise("Relu", t.inputs[0]) if is_relu else None
 
 
-RULES = (name_dequantize, absorb_offset, absorb_sign)
+RULES = (name_dequantize, absorb_offset, absorb_sign, drop_requantising)
 FINISH = (name_relu,)
