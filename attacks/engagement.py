@@ -136,6 +136,7 @@ class Engagement:
         }
         if model is None:
             summary["headline"] += f" {NOT_RECOVERED}"
+        summary["headline"] += self.binary.disclaimer
         return Result(outcome, encoding, summary)
 
     def _doubts(self) -> list[str]:

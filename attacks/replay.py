@@ -70,7 +70,7 @@ def replay(
         "seconds": time.perf_counter() - started,
     }
     summary["rates"]["earlier"] = earlier["rates"]["binary"]
-    summary["headline"] += f" {NOT_RECOVERED}"
+    summary["headline"] += f" {NOT_RECOVERED}{binary.disclaimer}"
     return Result(outcome, encoding, summary)
 
 

@@ -128,6 +128,11 @@ class Binary:
         return self.runner.name
 
     @property
+    def disclaimer(self) -> str:
+        """What a verdict must end with if an interpreter stood in for the product: a space and a sentence."""
+        return f" {self.target['reference']}" if "reference" in self.target else ""
+
+    @property
     def input_shape(self) -> Shape:
         return self._graph.inputs[0].shape if self._graph else batch_shape(self.program.inputs[0])
 
@@ -152,6 +157,7 @@ class Binary:
             **_identify(path),
             "format": program.format,
             **({"member": program.member} if program.member else {}),
+            **({"reference": program.embedded.scope} if program.embedded else {}),
             "isa": program.image.isa,
             "settings": {key: _json_form(value) for key, value in given.items()},
             "companions": {role: _identify(file) for role, file in program.companions.items() if file.exists()},

@@ -10,15 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
-from google.protobuf.message import DecodeError
 
 from btdsec.binary import sha256_of
 from btdsec.comparison import Comparison, compare
 from btdsec.graph.ir import Graph
-from btdsec.graph.rewrites import simplify
-from btdsec.interchange.onnx import read_onnx
-from btdsec.interchange.onnx.own import own_graph
 from btdsec.pipeline import decompile
 from btdsec.recovered import load
 from btdsec.run_folder import Location, staged
@@ -106,20 +101,10 @@ def diff(first: Location, second: Location, *, target: Hints | None = None, agai
 
 
 def _side(path: Path, target: Hints) -> Side:
-    if path.is_file() and (model := _onnx_model(path)) is not None:
-        return Side(path, simplify(own_graph(model) or read_onnx(model, target.get("input_shape")).graph))
     with load(path) if path.is_dir() else decompile(path, **target) as recovered:
-        return Side(path, recovered.graph, tuple(recovered.report["verification"].get("caveats", ())))
-
-
-def _onnx_model(path: Path) -> onnx.ModelProto | None:
-    with path.open("rb") as file:
-        if file.read(1) != b"\x08":
-            return None
-    try:
-        return onnx.load_from_string(path.read_bytes())
-    except DecodeError:
-        return None
+        caveats, target = recovered.report["verification"].get("caveats", ()), recovered.report["target"]
+        unsaid = None if "member" in target else target.get("reference")  # a model file alone is in no product
+        return Side(path, recovered.graph, tuple(caveat for caveat in caveats if caveat != unsaid))
 
 
 def _finite(fields: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -51,6 +51,8 @@ def explain(path: Location, kernel: int, *, lines: int | None = MOST_LINES, **ta
         raise InputError(f"kernel={kernel} is no kernel's number. They count from 1, as in report.html.")
     with Binary(make_target(path, **target)) as binary:
         program = binary.program
+        if program.embedded is not None:
+            raise InputError(f"{program.path.name} holds a model as data, with no kernels. Use btdsec decompile.")
         site, found = _find(binary, kernel)
         parts: dict[str, Iterable[str]] = {"Instructions": _instructions(program.image, found.address, None)}
         if site is not None:

@@ -39,7 +39,7 @@ def inspect(path: Location, **target: Any) -> Inspection:
         "Output": ", ".join(map(_port, program.outputs)),
         **_contents(program),
     }
-    return Inspection(facts, list(provenance.describe(program)))
+    return Inspection(facts, [] if program.embedded else list(provenance.describe(program)))
 
 
 def _listing(several: SeveralNetworksError) -> Inspection:
@@ -60,6 +60,9 @@ def _port(view: View) -> str:
 
 
 def _contents(program: Program) -> dict[str, str]:
+    if program.embedded is not None:
+        span = program.embedded.weights[1]
+        return {"Weights": f"{len(span):,} bytes at {span.start:#x}", "Reference": program.embedded.scope}
     start = program.calls[0].frame.entry - program.image.base
     where = {"steps": f"in the code that runs from {start:#x} on", "stages": f"inlined into the function at {start:#x}"}
     if program.partition in where:

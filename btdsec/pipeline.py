@@ -68,17 +68,33 @@ def decompile(
         check_free(output_dir, overwrite)
     binary = Binary(target)
     try:
-        with _rare_collections():
-            network, verification, report, storage = _recover(binary)
-        if not verification.passed:
-            _fail(verification, report, failure_dir or output_dir, overwrite)
-        recovered = Recovered(network, binary, report, storage)
+        recovered = _verified(binary, failure_dir or output_dir, overwrite)
         if output_dir is not None:
             recovered.save(output_dir, overwrite)
     except BaseException:
         binary.close()
         raise
     return recovered
+
+
+def _verified(binary: Binary, failure_dir: Location | None, overwrite: bool) -> Recovered:
+    started = time.perf_counter()
+    log.info("Loading the binary")
+    with _rare_collections():
+        program = binary.program
+    if program.embedded is not None:
+        from btdsec import embedded  # the readers of model files, which a compiled network does without
+
+        network, report = embedded.recover(binary)
+        if not report["verification"]["passed"]:
+            _keep_report(report, failure_dir, overwrite)
+            raise VerificationError(report["verdict"])
+        return Recovered(network, binary, report)
+    with _rare_collections():
+        network, verification, report, storage = _recover(binary, started)
+    if not verification.passed:
+        _fail(verification, report, failure_dir, overwrite)
+    return Recovered(network, binary, report, storage)
 
 
 @contextmanager
@@ -92,7 +108,7 @@ def _rare_collections() -> Iterator[None]:
         gc.set_threshold(*usual)
 
 
-def _recover(binary: Binary) -> tuple[Graph, Verification, dict[str, Any], Storage]:
+def _recover(binary: Binary, since: float) -> tuple[Graph, Verification, dict[str, Any], Storage]:
     seconds: dict[str, float] = {}
 
     @contextmanager
@@ -102,8 +118,8 @@ def _recover(binary: Binary) -> tuple[Graph, Verification, dict[str, Any], Stora
         yield
         seconds[name] = round(time.perf_counter() - started, 3)
 
-    with stage("load", "Loading the binary"):
-        program, runner = binary.program, binary.runner
+    program, runner = binary.program, binary.runner
+    seconds["load"] = round(time.perf_counter() - since, 3)
     with Observer(program, runner) as observer:
         with stage("raise", f"Recovering the operators of {len(program.calls)} kernel call(s)"):
             runner.constants()  # before the background runs, or raising would queue behind those
@@ -170,11 +186,16 @@ def _partial_results(observer: Observer, raised: Raised) -> list[Observation]:
         return []
 
 
-def _fail(verification: Verification, report: dict[str, Any], folder: Location | None, overwrite: bool) -> NoReturn:
-    advice = "Give an output_dir to get a report of every kernel."
+def _keep_report(report: dict[str, Any], folder: Location | None, overwrite: bool) -> None:
     if folder is not None:
         with staged(folder, overwrite) as stage:
             write_report(stage, report)
+
+
+def _fail(verification: Verification, report: dict[str, Any], folder: Location | None, overwrite: bool) -> NoReturn:
+    advice = "Give an output_dir to get a report of every kernel."
+    _keep_report(report, folder, overwrite)
+    if folder is not None:
         advice = f"Every kernel is listed in report.html in {folder}."
     message, refusal = f"{report['verdict']} {advice}", verification.refusal
     if isinstance(refusal, SpecialCaseError):

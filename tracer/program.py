@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -130,6 +130,23 @@ class Linkage:
 
 
 @dataclass(frozen=True, eq=False)
+class Embedded:
+    """A model that the file holds as data, for an interpreter."""
+
+    library: Literal["LiteRT", "onnxruntime"]
+    data: np.ndarray  # its bytes, as that interpreter is given them
+    model: Any  # parsed
+    inputs: tuple[int | str, ...]  # the keys of those tensors in it
+    outputs: tuple[int | str, ...]
+    weights: tuple[Path, range]
+
+    @property
+    def scope(self) -> str:
+        """What every verdict on it must add."""
+        return f"The model was read as data and run by {self.library}. No product's own code was run or audited."
+
+
+@dataclass(frozen=True, eq=False)
 class Program:
     path: Path
     format: str
@@ -144,6 +161,7 @@ class Program:
     linkage: Linkage | None = None
     member: str | None = None  # its name for `target.member`, where the file can hold several networks
     other_builds: tuple[str, ...] = ()  # the members that are builds of the same file for other processors
+    embedded: Embedded | None = None  # then it has no code and no calls
 
     @property
     def shows_tensors(self) -> bool:

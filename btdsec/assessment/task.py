@@ -62,7 +62,7 @@ def assess(given: Settings, folder: Path) -> Record:
         report = extraction.report | {"assessment": assessment}
         assessment["findings"] = findings_of(report, decompile_command(report["target"]))
         assessment["summary"] = summary_of(assessment)
-        report = stamped(report | {"verdict": tally(assessment["findings"])})
+        report = stamped(report | {"verdict": tally(assessment["findings"]) + extraction.binary.disclaimer})
         write_documents(stage, report)
     return report
 

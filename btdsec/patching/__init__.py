@@ -13,7 +13,7 @@ from btdsec.pipeline import decompile
 from btdsec.recovered import Recovered
 from btdsec.report import stamped, write_report
 from btdsec.run_folder import Location, check_free, staged
-from btdsec.tracer.errors import InputError
+from btdsec.tracer.errors import InputError, UnsupportedError
 
 
 def patch(
@@ -48,6 +48,8 @@ def check_apart(recovered: Recovered, folder: Path, overwrite: bool) -> None:
 def with_places(recovered: Recovered) -> Recovered:
     """A network that knows where its weights are stored. One from a run folder is decompiled again for that."""
     recovered.binary.check_unchanged()
+    if "reference" in recovered.report["target"]:
+        raise UnsupportedError("Weights are not written back into a TFLite or ONNX model. Convert the edited one anew.")
     if recovered.storage is not None:
         return recovered
     return decompile(recovered.report["target"]["path"], **recovered.report["target"]["settings"])

@@ -12,7 +12,7 @@ import numpy as np
 
 from btdsec.tracer.companions import head_of
 from btdsec.tracer.errors import InputError, RunError, StateError, UnsupportedError
-from btdsec.tracer.formats import containers, macho, networks, pe, unreadable
+from btdsec.tracer.formats import containers, embedded, macho, networks, pe, unreadable
 from btdsec.tracer.formats.elf import Elf, load_elf
 from btdsec.tracer.formats.elf_file import MAGIC
 from btdsec.tracer.formats.firmware import flash
@@ -32,6 +32,10 @@ __all__ = ["load"]
 
 def load(target: Target) -> Program:
     map_file(target.path)  # which says why a file cannot be read
+    return embedded.load(target, _from_code)
+
+
+def _from_code(target: Target) -> Program:
     try:
         if containers.container_of(target.path) and not _is_binary(target.path):
             return networks.search(target, _is_binary, _binary)

@@ -34,9 +34,9 @@ def require_host() -> None:
         raise UnconfinableError("Only x86-64 Linux can confine a native run")
 
 
-def spawn(files: tuple[int, ...]) -> subprocess.Popen[bytes]:
+def spawn(files: tuple[int, ...], script: str = "child.py") -> subprocess.Popen[bytes]:
     """The child waits for its plan. Linux kills it when the thread that started it ends."""
-    command = [sys.executable, "-I", "-S", "-B", str(Path(__file__).with_name("child.py"))]
+    command = [sys.executable, "-I", "-S", "-B", str(Path(__file__).with_name(script))]
     environment = {key: os.environ[key] for key in ("LD_LIBRARY_PATH",) if key in os.environ}
     try:
         return subprocess.Popen(
@@ -47,9 +47,9 @@ def spawn(files: tuple[int, ...]) -> subprocess.Popen[bytes]:
         raise RunError(f"No child process could be started: {cause.strerror}.") from cause
 
 
-def _keep(started: Future[subprocess.Popen[bytes]], files: tuple[int, ...]) -> None:
+def _keep(started: Future[subprocess.Popen[bytes]], files: tuple[int, ...], script: str) -> None:
     try:
-        started.set_result(spawn(files))
+        started.set_result(spawn(files, script))
     except RunError as cause:
         started.set_exception(cause)
     else:
@@ -66,12 +66,12 @@ def _stop(process: subprocess.Popen[bytes], owner: int) -> None:
 
 
 class Process:
-    def __init__(self, plan: dict[str, Any], files: tuple[int, ...]) -> None:
+    def __init__(self, plan: dict[str, Any], files: tuple[int, ...], script: str = "child.py") -> None:
         require_host()
         from btdsec.tracer.sandbox import child
 
         started: Future[subprocess.Popen[bytes]] = Future()
-        threading.Thread(target=_keep, args=(started, files), daemon=True).start()
+        threading.Thread(target=_keep, args=(started, files, script), daemon=True).start()
         self.process, self.layout = started.result(), child.REPLY
         self.close = weakref.finalize(self, _stop, self.process, os.getpid())
         assert self.process.stdin and self.process.stdout

@@ -6,16 +6,17 @@ from collections.abc import Sequence
 
 import numpy as np
 import onnx
-from onnx import helper
 
 from btdsec.graph import specification
-from btdsec.graph.ir import FLOAT, Graph, Shape
+from btdsec.graph.ir import FLOAT, Graph
 from btdsec.interchange import values
 from btdsec.interchange.onnx import arithmetic, layers, moves, quantised
 from btdsec.interchange.onnx.node import Node, Scope, array_of
+from btdsec.interchange.onnx.own import own_graph
 from btdsec.interchange.result import Imported, Key, Step, reading, refuse_operators
 from btdsec.interchange.values import UnreadableError, Value, held_type
-from btdsec.tracer.errors import InputError, UnsupportedError
+from btdsec.tracer.errors import UnsupportedError
+from btdsec.tracer.formats.embedded.onnx_model import input_ports
 from btdsec.tracer.limits import KERNEL_CALLS
 
 OPERATORS = arithmetic.OPERATORS | moves.OPERATORS | layers.OPERATORS | quantised.OPERATORS
@@ -23,6 +24,8 @@ OPERATORS = arithmetic.OPERATORS | moves.OPERATORS | layers.OPERATORS | quantise
 
 def read_onnx(model: onnx.ModelProto, input_shape: Sequence[int] | None = None) -> Imported:
     """`input_shape` is that of the first input, for a model that leaves its lengths open."""
+    if (own := own_graph(model)) is not None:
+        return Imported(own, (), {})
     nodes = _needed(model.graph)
     refuse_operators(_name(node) for _, node in nodes if _name(node) not in OPERATORS)
     with reading("list of tensors"):
@@ -35,30 +38,10 @@ def read_onnx(model: onnx.ModelProto, input_shape: Sequence[int] | None = None) 
     with reading("output"):
         outputs = tuple(values.port(_output(port, scope)) for port in model.graph.output)
         specification.check(graph := Graph(tuple(source.tensor for source in sources.values()), outputs))
-    types: dict[Key, np.dtype] = {key: scope.type_of(str(key)) for step in steps for key in step.outputs}
+    types: dict[Key, np.dtype] = {
+        name: scope.type_of(name) for name, x in scope.tensors.items() if isinstance(x, Value)
+    }
     return Imported(graph, tuple(step for step in steps if step.outputs), types)
-
-
-def input_ports(model: onnx.ModelProto, first_shape: Sequence[int] | None) -> dict[str, tuple[Shape, np.dtype]]:
-    """Older files list their weights among the inputs. An open first length is the batch."""
-    weights, ports = {tensor.name for tensor in model.graph.initializer}, dict[str, tuple[Shape, np.dtype]]()
-    for port in model.graph.input:
-        if port.name not in weights:
-            kind = port.type.tensor_type
-            shape = _settled(port.name, [max(dim.dim_value, 0) for dim in kind.shape.dim], first_shape, not ports)
-            ports[port.name] = shape, helper.tensor_dtype_to_np_dtype(kind.elem_type)
-    return ports
-
-
-def _settled(name: str, lengths: list[int], given: Sequence[int] | None, is_first: bool) -> Shape:
-    applies = is_first or not all(lengths[1:])  # as to a mask beside its tokens
-    fits = given and all(n in (0, m) for n, m in zip(lengths, given, strict=False))
-    if given and applies and fits and len(lengths) in (0, len(given)):
-        return values.bounded(given)
-    if not all(lengths[1:]):
-        shown = [length or "?" for length in lengths]
-        raise InputError(f"The model's input {name[:60]!r} has the open shape {shown}. Give target.input_shape.")
-    return values.bounded(length or 1 for length in lengths)
 
 
 def _name(node: onnx.NodeProto) -> str:
@@ -85,6 +68,9 @@ def _read_node(proto: onnx.NodeProto, number: int, scope: Scope) -> Step:
         if scope.tensors.keys() & results.keys():
             raise ValueError("it writes a tensor that exists")
         scope.tensors |= {name: scope.budget.spent(x) for name, x in results.items()}
+        widths = [scope.type_of(name) for name in proto.input if name and scope.type_of(name).kind == "f"]
+        for name in (name for name in results if widths and scope.tensors[name].dtype.kind == "f"):
+            scope.types.setdefault(name, next((dtype for dtype in widths if dtype != FLOAT), FLOAT))
     inputs: dict[Key, Value] = {name: x for name in proto.input if isinstance(x := scope.tensors.get(name), Value)}
     outputs: dict[Key, Value] = {name: x for name, x in results.items() if isinstance(x, Value)}
     return Step(_name(proto), number, inputs | node.behind, outputs, node.rounds)
