@@ -147,7 +147,7 @@ def _element_name(code: Code, address: int) -> str | None:
 def _address_name(program: Program, code: Code, address: int) -> str | None:
     for margin in (0, 1):  # a loop over padding starts before its tensor
         for name, span in code.buffers.items():
-            if span.start - margin * len(span) <= address < span.stop:
+            if span.start - margin * (span.stop - span.start) <= address < span.stop:
                 return name + f"{address - span.start:+}" * (address != span.start)
     inside = any(segment.address <= address < segment.end for segment in program.image.segments)
     return f"{address - program.image.base:#x}" if inside else None

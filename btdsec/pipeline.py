@@ -31,7 +31,7 @@ from btdsec.tracer.errors import (
 )
 from btdsec.tracer.program import Program
 from btdsec.tracer.runners import Runner
-from btdsec.verification import Verification, answers_alike, check_kernels, check_network, without_overflows
+from btdsec.verification import Verification, answers_alike, check_kernels, check_whole
 from btdsec.verification.observations import Observation, Observer
 
 log = logging.getLogger(__name__)
@@ -154,7 +154,7 @@ def _verify(raised: Raised, network: Graph, observer: Observer, program: Program
         checks = check_kernels(raised, _partial_results(observer, raised))
         return Verification(raised.kernels, checks, (), runner.name, not program.shows_tensors)
     observations = observer.results(raised.graph) + observer.on_constants(raised.compared)
-    whole = without_overflows(check_network(network, observations), raised.graph, observations)
+    whole = check_whole(raised, network, observations)
     return Verification(
         raised.kernels,
         check_kernels(raised, observations),

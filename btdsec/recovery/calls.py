@@ -16,7 +16,7 @@ from btdsec.raising.audit import Audit
 from btdsec.raising.layouts import candidates
 from btdsec.raising.layouts.candidates import shape_of
 from btdsec.raising.layouts.layout import Layout
-from btdsec.raising.layouts.placed import Placed
+from btdsec.raising.layouts.placed import NARROW, Placed, as_float, as_type
 from btdsec.raising.operators.indices import on_integers
 from btdsec.raising.probing.copies import Copy
 from btdsec.raising.probing.identify import identify
@@ -47,9 +47,8 @@ def _input(view: View, shape: Shape) -> Tensor:
 class Calls:
     def __init__(self, program: Program, runner: Runner) -> None:
         self._program, self._runner = program, runner
-        self._placed: dict[Buffer, Placed] = {
-            v.buffer: Placed(v.buffer, _input(v, shape_of(v)), Layout.plain(shape_of(v))) for v in program.inputs
-        }
+        self._sources = {view.buffer: _input(view, shape_of(view)) for view in program.inputs}
+        self._placed = {own: Placed(own, as_float(x), Layout.plain(x.shape[1:])) for own, x in self._sources.items()}
         self._summary = lru_cache(SUMMARIES_KEPT)(partial(summarise, program.image))
         self._compared: set[float] = set()
         self._nan_tests: dict[str, None] = {}
@@ -58,7 +57,7 @@ class Calls:
 
     def attempt(self, identify: Callable[[KernelSite], Kernel], layout: Layout, *, final: bool) -> Raised:
         """The network. The container states every shape, so no other layout is ever asked for."""
-        inputs, kernels = tuple(placed.tensor for placed in self._placed.values()), []
+        inputs, kernels = tuple(self._sources.values()), []
         calls, groups = self._varying_calls(), defaultdict(list)
         for number, call in enumerate(calls):
             groups[call.frame].append(number)
@@ -85,7 +84,7 @@ class Calls:
         source, call = shape_of(self._program.inputs[0]), calls[number]
         for view in (view for earlier in calls[:number] for view in earlier.outputs if view.buffer not in self._placed):
             layout = candidates.likeliest(shape_of(view), source)
-            self._placed[view.buffer] = Placed(view.buffer, _input(view, layout.shape), layout)
+            self._placed[view.buffer] = Placed(view.buffer, as_float(_input(view, layout.shape)), layout)
         try:
             found = self._summarised(call, self._inputs(call))
         except (Mismatch, BtdsecError):
@@ -124,7 +123,7 @@ class Calls:
             return Recogniser("probes", lambda: Identified("probes", inputs, tuple(way(call, p) for p in positions)))
 
         recognisers = []
-        if any(view.buffer.dtype.kind == "f" for view in (*call.inputs, *call.outputs)):
+        if any(view.buffer.dtype in (FLOAT, *NARROW) for view in (*call.inputs, *call.outputs)):
             recognisers.append(Recogniser("summary", partial(self._adopted, call, answer)))
         if all(view.buffer.dtype == FLOAT for view in call.outputs) and all(p.buffer.dtype == FLOAT for p in inputs):
             recognisers.append(by_running(self._probed))
@@ -163,7 +162,7 @@ class Calls:
         varying, output = self._varying(call), call.outputs[position]
         run, shape = partial(self._run, call, position, varying), shape_of(output)
         tensor = on_integers(list(map(self._as_stored, varying)), shape, output.buffer.dtype, run)
-        return Placed(output.buffer, reshape(tensor, (1, *shape)), Layout.plain(shape))
+        return Placed(output.buffer, as_float(reshape(tensor, (1, *shape))), Layout.plain(shape))
 
     def _probed(self, call: Call, position: int) -> Placed:
         varying, output = self._varying(call), call.outputs[position]
@@ -187,9 +186,9 @@ class Calls:
         segments = [Segment(at, self._contents(buffer).view(np.uint8)) for at, buffer in fixed]
         constants = Memory([*segments, *self._program.image.segments], summary.memory.address_bits)
         output, address = call.outputs[position].buffer, call.frame.addresses[len(call.inputs) + position]
-        require(output.dtype == FLOAT, f"it writes {output.dtype}, and only float32 results are recovered")
-        addresses = address + FLOAT.itemsize * np.arange(output.size)
-        return Audit(summary, addresses, [options[0] for options in regions], constants)
+        require(output.dtype in (FLOAT, *NARROW), f"it writes {output.dtype}, which is no type of a layer's result")
+        addresses = address + output.dtype.itemsize * np.arange(output.size)
+        return Audit(summary, addresses, [options[0] for options in regions], constants, dtype=output.dtype)
 
     def _code(self, call: Call) -> Code:
         summary, regions = self._summary(call.frame), self._regions(call)
@@ -217,7 +216,7 @@ class Calls:
         if view.buffer not in self._placed:
             raise UnsupportedError("The binary holds no neural network: an output does not depend on its input.")
         placed = self._placed[view.buffer]
-        return reshape(placed.layout.stored(placed.tensor), (1, *shape_of(view)))
+        return as_type(reshape(placed.layout.stored(placed.tensor), (1, *shape_of(view))), view.buffer.dtype)
 
 
 def _hypotheses(readings: list[list[Region]], output: View, _: Elements) -> Iterator[list[Hypothesis]]:

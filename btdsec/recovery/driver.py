@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from btdsec.graph.ir import Tensor
+from btdsec.graph.ir import FLOAT, Tensor
 from btdsec.raising.layouts import candidates
 from btdsec.raising.layouts.layout import Layout
-from btdsec.raising.layouts.placed import Placed
+from btdsec.raising.layouts.placed import NARROW, Placed
 from btdsec.raising.result import Kernel, Raised, refusal_of
 from btdsec.raising.sampling.sampled_tensor import Mismatch
 from btdsec.recovery.calls import Calls
@@ -61,9 +61,8 @@ def identify(site: KernelSite) -> Kernel:
     sources, outputs = tuple(placed.tensor for placed in site.inputs), []
     for view in site.outputs:
         shape = candidates.shape_of(view)
-        outputs.append(
-            Placed(view.buffer, Tensor("Unknown", sources, (1, *shape), {}, view.buffer.dtype), Layout.plain(shape))
-        )
+        dtype = FLOAT if view.buffer.dtype in NARROW else view.buffer.dtype
+        outputs.append(Placed(view.buffer, Tensor("Unknown", sources, (1, *shape), {}, dtype), Layout.plain(shape)))
     method = site.recognisers[0].method
     return Kernel(site.address, site.inputs, tuple(outputs), method, reason, refusal, attempts=tuple(attempts))
 

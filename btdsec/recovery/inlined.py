@@ -12,15 +12,16 @@ from functools import partial
 
 import numpy as np
 
-from btdsec.graph.ir import FLOAT, Graph, Tensor, reshape
+from btdsec.graph.ir import Graph, Tensor, reshape
 from btdsec.raising.audit import Audit, Effort
 from btdsec.raising.layouts import candidates
 from btdsec.raising.layouts.layout import Layout
-from btdsec.raising.layouts.placed import Placed, sources_of
+from btdsec.raising.layouts.placed import Placed, as_float, as_type, sources_of
 from btdsec.raising.result import Kernel, Raised, refusal_of
 from btdsec.raising.sampling.scope import Region
 from btdsec.raising.search import shapes
 from btdsec.recovery import caveats
+from btdsec.recovery.element_types import typed
 from btdsec.recovery.sites import Code, Identified, KernelSite, Recogniser, buffers_of
 from btdsec.tracer import stored
 from btdsec.tracer.errors import BtdsecError, LimitError, UnsupportedError
@@ -63,16 +64,17 @@ class Stages:
         sources, regions = [], []
         for view, span, own in zip(self._call.inputs, self._inputs, layouts, strict=True):
             sources.append(Tensor("Input", (), (1, *own.digits), {}, view.buffer.dtype))
-            regions.append(Region(span.start, Placed(view.buffer, own.loaded(sources[-1]), own)))
+            regions.append(Region(span.start, Placed(view.buffer, own.loaded(as_float(sources[-1])), own)))
         if self._failure is not None:
             kernel = identify(self._whole(self._failure, regions))
             return Raised(Graph(tuple(sources), tuple(placed.tensor for placed in kernel.outputs)), (kernel,))
         aliases = np.zeros(len(self._summary.writers.stores), np.int64)
-        views = [View(Buffer(len(stage.addresses), FLOAT)) for stage in self._stages[: -len(self._outputs)]]
+        ports = [*[None] * (len(self._stages) - len(self._outputs)), *self._call.outputs]
         kernels, compared = [], set[float]()
-        for number, (stage, view) in enumerate(zip(self._stages, [*views, *self._call.outputs], strict=True), 1):
+        for number, (stage, port) in enumerate(zip(self._stages, ports, strict=True), 1):
             reread: list[tuple[Placed, Layout]] = []
-            audit = self._audit(stage, regions, aliases)
+            audit = typed(partial(self._audit, stage, regions, aliases), stage.size, port and port.buffer.dtype)
+            view = port or View(Buffer(len(stage.addresses), audit.dtype))
             kernels.append(identify(self._site(stage, view, [*regions], audit, reread)))
             if not final and (better := candidates.for_network_input(regions[0].placed, reread)):
                 return better
@@ -82,8 +84,8 @@ class Stages:
             regions.append(Region(int(addresses[0]), kernels[-1].outputs[0], addresses))
         return self._raised(tuple(sources), kernels, compared)
 
-    def _audit(self, stage: Stage, regions: list[Region], aliases: np.ndarray) -> Audit:
-        window = {"until": stage.time, "aliases": aliases.copy(), "effort": self._effort}
+    def _audit(self, stage: Stage, regions: list[Region], aliases: np.ndarray, dtype: np.dtype) -> Audit:
+        window = {"dtype": dtype, "until": stage.time, "aliases": aliases.copy(), "effort": self._effort}
         return Audit(self._summary, stage.addresses, [*regions], self._summary.memory, **window)  # type: ignore[arg-type]
 
     def _site(self, stage: Stage, view: View, regions: list[Region], audit: Audit, reread: list) -> KernelSite:
@@ -114,8 +116,10 @@ class Stages:
 
         def code() -> Code:
             summary = summarise(self._program.image, self._call.frame, self._inputs)
-            addresses = np.arange(self._outputs[0].start, self._outputs[0].stop, FLOAT.itemsize)
-            return Code(summary, regions, self._buffers, Audit(summary, addresses, regions, summary.memory))
+            addresses, dtype = np.array(self._outputs[0]), self._call.outputs[0].buffer.dtype
+            return Code(
+                summary, regions, self._buffers, Audit(summary, addresses, regions, summary.memory, dtype=dtype)
+            )
 
         address, inputs = self._call.frame.entry - self._program.image.base, tuple(r.placed for r in regions)
         return KernelSite(address, inputs, self._call.outputs, [Recogniser("summary", fail)], code, tuple)
@@ -125,7 +129,7 @@ class Stages:
         for view, kernel in zip(self._call.outputs, kernels[-len(self._outputs) :], strict=True):
             placed = kernel.outputs[0]
             shape = placed.layout.digits if view.shape is None else candidates.shape_of(view)
-            results.append(reshape(placed.layout.stored(placed.tensor), (1, *shape)))
+            results.append(as_type(reshape(placed.layout.stored(placed.tensor), (1, *shape)), view.buffer.dtype))
         notes = caveats.of_nan_tests(self._summary.nan_tests()) + caveats.of_transcriptions(kernels)
         if self._call.frame.unspecified is not None:
             notes += caveats.of_returned(self._program.image, self._call.frame, self._summary)

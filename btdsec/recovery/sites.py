@@ -45,7 +45,7 @@ def buffers_of(call: Call, constant: Callable[[View], bool]) -> dict[str, range]
     for position, (at, view) in enumerate(zip(call.frame.addresses, (*call.inputs, *call.outputs), strict=True)):
         number = letters[: position + 1].count(letter := letters[position])
         buffers[f"{letter}{number if number > 1 else ''}"] = range(
-            at, at + view.buffer.size * view.buffer.dtype.itemsize
+            at, at + view.buffer.size * view.buffer.dtype.itemsize, view.buffer.dtype.itemsize
         )
     return buffers
 

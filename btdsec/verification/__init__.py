@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,14 +12,17 @@ from typing import Any
 import numpy as np
 
 from btdsec.graph.ir import Graph, Tensor, in_order
+from btdsec.graph.ops import PRODUCTS
 from btdsec.graph.runtime import Session, evaluate
 from btdsec.raising.layouts.placed import Placed
 from btdsec.raising.result import Kernel, Raised
 from btdsec.tracer.errors import SpecialCaseError, StateError
 from btdsec.verification.observations import Observation
+from btdsec.verification.ties import NUDGES, Ties, rounds
 from btdsec.verification.tolerance import ArrayFunction, Difference, compare, is_constant, logarithm, sensitivity
 
 Differences = tuple[Difference, ...]
+TIE_MARGIN = 2.01
 MEANINGFUL = 0.05  # of the signal: on some input the error must be smaller, whatever rounding excuses
 
 
@@ -115,7 +119,40 @@ def answers_alike(observations: Sequence[Observation]) -> bool:
     return is_constant([np.concatenate(run.outputs) for run in _runs(observations)])
 
 
-def check_network(graph: Graph, observations: Sequence[Observation], build: ArrayFunction | None = None) -> Differences:
+def check_whole(raised: Raised, network: Graph, observations: Sequence[Observation]) -> Differences:
+    """The finished network against the binary, with what the binary's own arithmetic excuses."""
+    is_half = any(placed.buffer.dtype == np.float16 for kernel in raised.kernels for placed in kernel.outputs)
+    differences = check_network(network, observations, half_steps=_steps(raised.graph) * is_half)
+    return _with_ties(without_overflows(differences, raised.graph, observations), raised.graph, observations)
+
+
+def _steps(graph: Graph) -> int:
+    """The operations behind one element, if each layer counts with its longest sum."""
+    steps = [tensor for tensor in in_order(graph.outputs, graph.inputs) if tensor.inputs]
+    weights = (t.inputs[1].shape[1:] if t.op == "Conv" else t.inputs[0].shape[-1:] for t in steps if t.op in PRODUCTS)
+    pooled = (math.prod(t.inputs[0].shape) // math.prod(t.shape) for t in steps)
+    return sum(map(math.prod, weights)) + sum(max(count, 1) for count in pooled)
+
+
+def _with_ties(differences: Differences, raw: Graph, observations: Sequence[Observation]) -> Differences:
+    """A level that a tie has changed moves other sums across their edges, so only the size of the effect is known."""
+    failed = sorted({difference.run for difference in differences if not difference.passed})
+    if not failed or not rounds(raw):
+        return differences
+    runs = _runs(observations)
+    batch = [np.stack(rows) for rows in zip(*(runs[run].inputs for run in failed), strict=True)]
+    spreads = [own.reshape(len(failed), -1).max(1) for own in Ties(raw).spread(batch)]
+    return tuple(
+        d
+        if d.passed
+        else dataclasses.replace(d, passed=d.absolute <= TIE_MARGIN * spreads[d.output][failed.index(d.run)])
+        for d in differences
+    )
+
+
+def check_network(
+    graph: Graph, observations: Sequence[Observation], build: ArrayFunction | None = None, *, half_steps: int = 0
+) -> Differences:
     """All inputs go through as one batch, which also tries the batch axis.
 
     `build` is another form of the graph, run on one input at a time, to check in the graph's place.
@@ -133,9 +170,12 @@ def check_network(graph: Graph, observations: Sequence[Observation], build: Arra
             outputs = build(run.inputs) if build else [batch[row] for batch in results]
             for index, (scale, expected, actual) in enumerate(zip(scales, run.outputs, outputs, strict=True)):
                 noise = partial(sensitivity, scaled, run.inputs, index)
-                difference = compare(run.name, scale(expected), scale(actual), noise, scale(results[index][-1]))
+                baseline = scale(results[index][-1])
+                difference = compare(run.name, scale(expected), scale(actual), noise, baseline, half_steps=half_steps)
                 plain = np.abs(actual.ravel().astype(np.float64) - expected)[np.isfinite(expected)]
-                differences.append(dataclasses.replace(difference, absolute=float(plain.max(initial=0)), run=row))
+                differences.append(
+                    dataclasses.replace(difference, absolute=float(plain.max(initial=0)), output=index, run=row)
+                )
     return tuple(differences)
 
 
@@ -166,7 +206,8 @@ def _check_kernel(cut: Cut, observations: Sequence[Observation]) -> Iterator[Dif
     usable = [observation for observation in observations if _covers(observation, cut)]
     if not usable or any(t.op in ("Input", "Unknown") for t in in_order(cut.graph.outputs, cut.graph.inputs)):
         return
-    session = Session(cut.graph)
+    session, ties = Session(cut.graph), Ties(cut.graph, NUDGES[-1:]) if rounds(cut.graph) else None
+    is_half = any(placed.buffer.dtype == np.float16 for placed in (*cut.inputs, *cut.outputs))
     for observation in usable:
         inputs = [placed.layout.read(observation.read[placed.buffer]) for placed in cut.inputs]
         if any(np.isnan(value).any() for value in inputs):
@@ -175,7 +216,10 @@ def _check_kernel(cut: Cut, observations: Sequence[Observation]) -> Iterator[Dif
             expected = placed.layout.read(observation.written[placed.buffer]).reshape(actual.shape)
             if observation.name != "ordinary" and actual.dtype.kind == "f":
                 actual = np.where(np.isfinite(actual), actual, expected)  # either side may overflow first
-            yield compare(observation.name, expected, actual, partial(sensitivity, session, inputs, index))
+            if ties and not np.array_equal(actual, expected):
+                actual = np.where(np.abs(actual - expected) <= 1.001 * ties.spread(inputs)[index], expected, actual)
+            noise = partial(sensitivity, session, inputs, index)
+            yield compare(observation.name, expected, actual, noise, half_steps=is_half and _steps(cut.graph))
 
 
 def _covers(observation: Observation, cut: Cut) -> bool:

@@ -65,6 +65,12 @@ def _among(constants: Sequence[float]) -> Draw:
     return draw
 
 
+def _as_levels(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Noise around the middle level; or pixels, from the lowest level up."""
+    levels = 128 + 40 * values if values.min() < 0 else values * (255 if values.max() <= 1 else 1)
+    return (levels.round().clip(0, 255) + np.iinfo(dtype).min).astype(dtype)
+
+
 # On these, only the whole network is checked. A slow or large binary gets the first two.
 _EDGES: tuple[tuple[str, Draw], ...] = (
     ("levels", _levels(1)), ("blank", _blank(0)), ("bytes", _levels(255)), ("blank", _blank(1)), ("blank", _blank(255)),
@@ -166,7 +172,7 @@ class Observer:
 
     def on_constants(self, constants: Collection[float]) -> list[Observation]:
         """Runs on inputs that hold the constants which the code compares against. Zero is among the others."""
-        usable, rng = sorted(number for number in constants if 0 < abs(number) < 1e6), np.random.default_rng(1)
+        usable, rng = sorted(number for number in constants if 0 < abs(number) < 6e4), np.random.default_rng(1)
         return [self._run("constants", _among(usable), rng)] if usable else []
 
     def _run(self, name: str, draw: Draw, rng: np.random.Generator) -> Observation:
@@ -188,7 +194,9 @@ class Observer:
 
     def _amplify(self, ordinary: Observation) -> Observation:
         """Each kernel by itself on loud inputs. This reaches a clamp that an earlier, saturating layer shields."""
-        read = {buffer: value * _GAIN if value.dtype.kind == "f" else value for buffer, value in ordinary.read.items()}
+        read = {
+            buffer: value * _GAIN if value.dtype == np.float32 else value for buffer, value in ordinary.read.items()
+        }
         calls = tuple(call for call in self._program.calls if any(view.buffer in read for view in call.inputs))
         written: dict[Buffer, np.ndarray] = {}
         for call in calls:
@@ -200,6 +208,8 @@ class Observer:
     def _fill(self, buffer: Buffer, draw: Draw, rng: np.random.Generator) -> np.ndarray:
         if buffer.dtype.kind == "f":
             return draw(rng, buffer.size).astype(buffer.dtype)
+        if buffer.dtype.kind in "iu" and buffer.dtype.itemsize == 1 and not self._rows:
+            return _as_levels(draw(rng, buffer.size), buffer.dtype)
         # Beside tokens, a wide integer that indexes nothing is a mask. (1 - mask) * -3.4e38 overflows on any other.
         usual = 2 if self._rows and buffer.dtype.itemsize > 1 else 256
         rows = 2 if buffer.dtype.kind == "b" else min(self._rows.get(buffer, usual), np.iinfo(buffer.dtype).max + 1)

@@ -3,6 +3,9 @@
 A real mistake moves some element by about the size of the signal. Float32 rounding moves it by a few millionths of
 that, unless the computation is ill-conditioned, as a tanh or a softmax of large sums is. So each element may differ
 by a thousandth of the signal, and beyond that only as far as jitter in the last bits of the input moves the result.
+
+Integers must be equal. Float16 rounds each step of a sum of n terms by up to 2^-11 of its size, and those errors add up
+like a random walk, so code that computes in it is allowed 2^-11 sqrt(n) times a margin.
 """
 
 from __future__ import annotations
@@ -15,6 +18,7 @@ import numpy as np
 TOLERANCE = 1e-3
 _ROUNDING = 4e-6  # of an element's own size
 _JITTER, _JITTER_DRAWS, _JITTER_MARGIN = 4e-6, 4, 4
+_HALF, _HALF_MARGIN = 2.0**-11, 4
 _FLOOR = 1e-30  # some binaries flush denormals, and some clamp the argument of exp
 
 ArrayFunction = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
@@ -27,6 +31,7 @@ class Difference:
     relative: float  # to the signal
     passed: bool
     compared: int  # elements
+    output: int = 0
     run: int = 0  # which of the whole network's inputs
 
     def __str__(self) -> str:
@@ -39,12 +44,21 @@ def compare(
     actual: np.ndarray,
     noise: Callable[[], float],
     baseline: np.ndarray | None = None,
+    *,
+    half_steps: int = 0,
 ) -> Difference:
-    """The signal is the distance of `expected` from `baseline`. Where `expected` overflowed, nothing is compared."""
+    """The signal is the distance of `expected` from `baseline`. Where `expected` overflowed, nothing is compared.
+
+    `half_steps` is the number of roundings to float16 behind one element.
+    """
     expected, actual = expected.ravel(), actual.ravel()
     if expected.dtype.kind != "f":
         error = float(np.abs(expected.astype(np.float64) - actual).max())
-        return Difference(name, error, error, not error, expected.size)
+        moved = np.abs(expected.astype(np.float64) - (expected.mean() if baseline is None else baseline.ravel()))
+        return Difference(name, error, error / max(float(moved.mean()), 1), not error, expected.size)
+    if expected.dtype == np.float16:
+        expected = np.where(expected == np.finfo(np.float16).min, -np.inf, expected).astype(np.float32)
+    rounding = _ROUNDING + _HALF_MARGIN * _HALF * half_steps**0.5
     kept = np.abs(expected) < 1e30
     signal = expected if baseline is None else expected - np.nan_to_num(baseline.ravel(), posinf=0, neginf=0)
     if not kept.all():
@@ -56,7 +70,7 @@ def compare(
         return Difference(name, 0, 0, True, 0)
     error, signal, size = np.abs(actual - expected), np.abs(signal), np.abs(expected)
     scale = signal + np.float32(signal.mean(dtype=np.float64) + _FLOOR)
-    excess = float((error - TOLERANCE * scale - _ROUNDING * (size + np.float32(size.mean(dtype=np.float64)))).max())
+    excess = float((error - TOLERANCE * scale - rounding * (size + np.float32(size.mean(dtype=np.float64)))).max())
     passed = excess <= _FLOOR or excess <= _JITTER_MARGIN * noise()
     return Difference(name, float(error.max()), float((error / scale).max()), passed, expected.size)
 

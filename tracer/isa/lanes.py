@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import reduce
 
 from btdsec.tracer.isa.conditions import below, is_zero, less
 from btdsec.tracer.symbolic.values import Node, Value, add, apply, integer, negation, sext, sub, zext
 from btdsec.tracer.symbolic.words import choice, deposit, field, high, join
 
 LaneWords = list[Value]
+Extend = Callable[[Value, int], Value]
 
 
 def split(words: LaneWords, bits: int) -> list[Value]:
@@ -73,6 +75,13 @@ def bytes_from(words: LaneWords, start: int, count: int) -> LaneWords:
     if start % 4 == 0:
         return [*words[start // 4 :], *[0] * count][:count]
     return pack([*split(words, 8)[start:], *[0] * 4 * count][: 4 * count], 8)
+
+
+def dot(a: LaneWords, b: LaneWords, bits: int, count: int, first: Extend, second: Extend) -> list[Value]:
+    """The sums of each `count` neighbouring products of two vectors' lanes."""
+    pairs = zip(split(a, bits), split(b, bits), strict=True)
+    products = [apply("mul", first(x, bits), second(y, bits)) for x, y in pairs]
+    return [reduce(add, products[at : at + count]) for at in range(0, len(products), count)]
 
 
 def mask(condition: Value) -> Value:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 
 import numpy as np
@@ -25,18 +25,19 @@ from btdsec.tracer.summary.audit import accounting
 from btdsec.tracer.summary.audit.special_cases import Wording, missing_argument, nodes_behind, state_between_calls
 from btdsec.tracer.summary.audit.variants import Variants
 from btdsec.tracer.summary.formulas.formula import Formula, Formulas
-from btdsec.tracer.summary.formulas.reading import FormulaReader
 from btdsec.tracer.summary.formulas.sharing import unshared
 from btdsec.tracer.summary.formulas.sums import collapse
 from btdsec.tracer.summary.formulas.unfolding import Unfolding
 from btdsec.tracer.summary.interpreting.interpreter import Interpreter
+from btdsec.tracer.summary.levels.reading import reader_of
 from btdsec.tracer.symbolic import numeric
-from btdsec.tracer.symbolic.arithmetic import FLOAT_SIZE
+from btdsec.tracer.symbolic.arithmetic import FLOAT
 from btdsec.tracer.symbolic.loops import Resolver, substitute
 from btdsec.tracer.symbolic.memory import ENTRY_STACK, Memory
 from btdsec.tracer.symbolic.values import DATA, Node, free, integer, parts
 
 MAX_PASSES = 8  # each may open a path that shows more state
+MAX_TORN = 64  # loops
 MAX_DEPTH = 12_000  # frames. A fully unrolled sum is as deep as it is long; much more would overflow the C stack
 
 
@@ -56,13 +57,17 @@ def _limited() -> Iterator[None]:
 
 
 class Summary:
-    """`tensors` are the parts of the image that vary from run to run. They are the network's inputs."""
+    """`tensors` are the parts of the image that vary from run to run. They are the network's inputs.
+
+    The step of a range of addresses, there and below, is the size of the tensor's elements.
+    """
 
     def __init__(self, image: Image, frame: Frame, tensors: tuple[range, ...] = ()) -> None:
         self._image, self._frame, self._inputs = image, frame, tensors
         self._carried, self._state = Spans(image.carried), set[int]()  # integers that a call reads and then changes
         self._variants: dict[tuple[int, int, int | None], Variants] = {}
         stale: set[tuple[int, int]] = set()
+        self._duplicated: set[int] = set()
         with _limited():
             for _ in range(MAX_PASSES):
                 self._interpret((*tensors, *[range(at, at + 4) for at in self._state]), stale)
@@ -77,12 +82,13 @@ class Summary:
         if refusal := origins.first_unknown(image.unknown, assumed):
             raise refusal
         self.memory.changes = self._changes
+        self.memory.in_array = lambda address: self.writers.in_array(address & self.memory.mask)
         self._propagation = CopyPropagation(self.writers, self.memory.mask)
 
     def _interpret(self, tensors: tuple[range, ...], stale: set[tuple[int, int]]) -> None:
         isa, returned = instruction_set(self._image), False
         self.memory = Memory((*self._image.segments, *self._frame.memory), isa.address_bits, tensors)
-        self._interpreter = Interpreter(self._image, isa, self.memory, stale)
+        self._interpreter = Interpreter(self._image, isa, self.memory, stale, self._duplicated)
         self._machine, self.where = self._interpreter.machine, self._interpreter.where
         try:
             self._interpreter.start(self._frame)
@@ -92,9 +98,13 @@ class Summary:
         except UnsupportedError as failure:
             wording, assumed = Wording(self.memory, self._input_read), np.array(list(self.memory.assumed), np.int64)
             cause = origins.first_unknown(self._image.unknown, assumed) or self._stateful()
-            raise (
-                cause or accounting.cause_of(failure, self._interpreter, wording, returned=returned) or failure
-            ) from None
+            refusal = cause or accounting.cause_of(failure, self._interpreter, wording, returned=returned) or failure
+            torn = self._interpreter.split_loops() - self._duplicated if returned else set()
+            if torn and len(self._duplicated) < MAX_TORN:
+                self._duplicated |= torn
+                with suppress(UnsupportedError, LimitError):
+                    return self._interpret(tensors, stale)
+            raise refusal from None
 
     def _changes(self, addresses: np.ndarray) -> np.ndarray:
         return origins.left_changed(self.writers, self.memory, self._carried, addresses)
@@ -105,8 +115,8 @@ class Summary:
     def _input_name(self, address: int, index: str | None = None) -> str | None:
         """The name of the input's element at an address, such as input[3] or input2[i]."""
         for number, span in enumerate(self._inputs, 1):
-            if address in span:
-                return f"input{number if number > 1 else ''}[{index or (address - span.start) // FLOAT_SIZE}]"
+            if span.start <= address < span.stop:
+                return f"input{number if number > 1 else ''}[{index or (address - span.start) // span.step}]"
         return None
 
     def _input_read(self, load: Node) -> str | None:
@@ -141,13 +151,13 @@ class Summary:
             return Dependences(self.writers, self._propagation, self.memory.mask)
 
     def variants(
-        self, addresses: np.ndarray, constants: Memory, until: int | None, cuts: np.ndarray | None
+        self, addresses: np.ndarray, size: int, constants: Memory, until: int | None, cuts: np.ndarray | None
     ) -> Variants:
         """The variants of a tensor's elements. The last are kept for other calls, unless weights decided them."""
         key = int(addresses[0]), len(addresses), until
         if key not in self._variants:
             with _limited():
-                find = partial(Variants, self.graph, constants, addresses, until or self.schedule.end, cuts)
+                find = partial(Variants, self.graph, constants, addresses, size, until or self.schedule.end, cuts)
                 found = found if (found := find()).is_sure else find(exact=True)
             if not found.segments_read <= set(self.memory.segments):
                 return found
@@ -173,13 +183,13 @@ class Summary:
             accounting.check_strays(self._interpreter, self.graph, outputs, self.wording)
 
     def _reached(self, outputs: Sequence[range]) -> np.ndarray:
-        addresses = np.concatenate([np.arange(span.start, span.stop, FLOAT_SIZE) for span in outputs])
-        finals = np.unique(self.writers.find(addresses, np.full(len(addresses), self.schedule.end))[0])
+        found = [self.writers.find_all(np.array(span), self.schedule.end, span.step)[0] for span in outputs]
+        finals = np.unique(np.concatenate(found))
         return self.graph.reached(finals[finals >= 0].tolist())
 
     def constants_read(self, outputs: Sequence[range]) -> list[range]:
         """Bounds on the addresses that the outputs depend on and that the call never writes."""
-        return [access.span for access in self.graph.accesses(self._reached(outputs)) if not len(access.stores)]
+        return self.graph.constants_read(self._reached(outputs))
 
     def unexplained(self, addresses: np.ndarray) -> BtdsecError | None:
         """The refusal for a formula that reads these addresses, which hold neither a tensor nor a constant."""
@@ -212,6 +222,7 @@ class Summary:
         aliases: np.ndarray | None = None,
         shallow: bool = False,
         expand: bool = False,
+        dtype: np.dtype = FLOAT,
     ) -> list[Formula]:
         """What the addresses hold at the time `until`, or at the end, in terms of what memory held at the start.
 
@@ -220,14 +231,14 @@ class Summary:
         """
         with _limited():
             unfolding = Unfolding(self.writers, self._propagation, constants, aliases=aliases, shallow=shallow)
-            dag = unfolding.run(addresses, until or self.schedule.end)
-            reader = FormulaReader(dag, collapse(dag, expand=expand), make)
-            return [unshared(reader.formula(root), make) for root in dag.roots.tolist()]
+            dag = unfolding.run(addresses, until or self.schedule.end, dtype)
+            read = reader_of(dag, collapse(dag, expand=expand), make, constants, dtype)
+            return [unshared(read(root), make) for root in dag.roots.tolist()]
 
     def stages(self, inputs: Sequence[range], outputs: list[range]) -> list[Stage]:
         with _limited():
             stages = Stages(Dataflow(self.writers, self._propagation, self._machine.loads, inputs)).find(outputs)
-        self.writers.add_arrays([range(stage.addresses[0], stage.addresses[-1] + 4) for stage in stages])
+        self.writers.add_arrays([range(stage.addresses[0], stage.addresses[-1] + stage.size) for stage in stages])
         self._propagation = CopyPropagation(self.writers, self.memory.mask)
         vars(self).pop("graph", None)  # words that were taken for spills have turned out to be elements
         return stages

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 Operation = Callable[..., Any]
-FLOAT_SIZE = 4  # bytes. A lane of a register, and an element of a tensor that formulas are asked for
+FLOAT = np.dtype(np.float32)
+FLOAT_SIZE = 4  # bytes
 LOW_WORD = np.uint64(0xFFFF_FFFF)
 
 
@@ -94,6 +95,8 @@ OPERATIONS: dict[str, Operation] = {
     **{name: _on_bits(operation, _signed) for name, operation in COMPARISONS.items()},
     "itof": to_bits,
     "ftoi": lambda a: _signed(to_float(a)),
+    "htof": lambda a: to_bits(np.asarray(a).astype(np.uint16).view(np.float16)),
+    "ftoh": lambda a: _signed(to_float(a).astype(np.float16).view(np.uint16)),
 }
 
 

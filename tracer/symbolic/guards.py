@@ -35,6 +35,7 @@ class Guards:
     """The diagrams of one kernel. Later tests lie nearer the root, so extending a path costs one node."""
 
     def __init__(self) -> None:
+        self._nested: dict[Node, Guard] = {}
         self._ranks: dict[Value, int] = {}
         self._unique: dict[tuple[int, Guard, Guard], Decision] = {}
         self._results: dict[tuple[Guard, ...], Guard] = {}
@@ -47,6 +48,14 @@ class Guards:
             return self.negate(self.of(test.args[0]))
         self._ranks.setdefault(test, len(self._ranks))
         return self._decision(test, True, False)
+
+    def nested(self, value: Value) -> Guard:
+        """The diagram of a condition that is made of choices, in which a test that decides nothing drops out."""
+        if isinstance(value, Node) and value.op == "select":
+            if value not in self._nested:
+                self._nested[value] = self.choose(*map(self.nested, value.args))
+            return self._nested[value]
+        return self.of(value)
 
     def _decision(self, test: Value, high: Guard, low: Guard) -> Guard:
         if high is low:

@@ -7,7 +7,7 @@ from typing import Any
 
 from btdsec.tracer.symbolic import carries, numeric
 from btdsec.tracer.symbolic.demanded import Demanded
-from btdsec.tracer.symbolic.guards import Guard
+from btdsec.tracer.symbolic.guards import Guard, Guards, as_value
 from btdsec.tracer.symbolic.restored import restored
 from btdsec.tracer.symbolic.values import (
     DATA,
@@ -130,6 +130,10 @@ class Loop:
             self._closed[phi] = copied
             return
         reach = self._reach(phi)
+        is_fixed = phi in reach and isinstance(start := integer(phi.args[2]), int)
+        if is_fixed and substitute(integer(self.following(phi)), {phi: start}) == start:  # some paths compute it afresh
+            self._closed[phi] = start
+            return
         cycle = [phi, *[other for other in reach - {phi} if phi in self._reach(other)]]
         earlier = frozenset(reach.difference(cycle))
         forms = {other: self.closed(other) for other in earlier}
@@ -167,6 +171,8 @@ class Loop:
 
 
 def _last_iteration(counter: Node, repeats: Value) -> Value:
+    if DATA in free(repeats):  # each arm of a branch on the data may have its own copy of the loop's test
+        repeats = as_value(Guards().nested(repeats))
     if DATA in free(repeats):
         return Node("undefined")
     if isinstance(repeats, Node) and repeats.op == "select" and repeats.args[1:] == (0, 1):
@@ -226,10 +232,11 @@ def substitute(value: Value, forms: dict[Any, Any], variables: frozenset[Node] |
 
 
 class Resolver:
-    """Rewrites integers in terms of loop counters alone."""
+    """Rewrites integers in terms of loop counters alone. `sliced` simplifies those that depend on the data."""
 
-    def __init__(self, address_bits: int) -> None:
+    def __init__(self, address_bits: int, sliced: Callable[[Value], Value] = lambda value: value) -> None:
         self._bits, self._demanded = address_bits, Demanded()
+        self._sliced = sliced
         self._done: dict[Any, Value] = {}
 
     def __call__(self, value: Value) -> Value:
@@ -241,7 +248,7 @@ class Resolver:
             if phis:
                 self._done[value] = self(max(phis, key=lambda loop: len(loop.nest)).closed(value))
             else:
-                self._done[value] = self._demanded(value) if DATA in free(value) else value
+                self._done[value] = self._sliced(self._demanded(value)) if DATA in free(value) else value
         return self._done[value]
 
     def address(self, value: Value) -> Value:

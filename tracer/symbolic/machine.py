@@ -11,7 +11,7 @@ from btdsec.tracer.symbolic.demanded import Demanded
 from btdsec.tracer.symbolic.guards import Guard, Guards
 from btdsec.tracer.symbolic.loops import Loop, State
 from btdsec.tracer.symbolic.memory import HEAP, STACK, Memory, Site, Store, fetched
-from btdsec.tracer.symbolic.values import Linear, Node, Value, add, apply, integer, negation, sub, zext
+from btdsec.tracer.symbolic.values import Linear, Node, Value, add, apply, integer, negation, sub, truncated, zext
 from btdsec.tracer.symbolic.words import choice, deposit, field, high, join, project
 
 NULL_PAGE = 0x1000
@@ -47,6 +47,8 @@ class Machine:
         self.loops: list[Loop] = []
         self.stores: list[Store] = []
         self.loads: list[tuple[Node, Guard]] = []
+        self.paired: set[int] = set()  # the words that it has written as halves of 64 bits
+        self._stored: set[int] = set()  # the words at known addresses that it has written so far
         self._heap = HEAP.start
         self._demanded = Demanded()
 
@@ -94,7 +96,9 @@ class Machine:
             for part in parts:
                 part.reading = fetched(*part.args)
             return loaded
-        if size < 4:
+        if slot not in STACK and self._stored.isdisjoint(range(slot & -4, slot + size, 4)):
+            value: Value = loaded  # most likely a constant, such as a layer's description. As such, no loop carries it
+        elif size < 4:
             value = field(self.state[slot & -4], 8 * (slot & 3), 8 * size)
         else:
             stored = self.state[slot] if size == 4 else join(self.state[slot], self.state[slot + 4])
@@ -112,10 +116,11 @@ class Machine:
         if size == 8:
             self.store(address, 4, value)
             self.store(add(address, 4), 4, high(value))
+            self.paired.update([address, address + 4] if isinstance(address, int) else [])
             return
         slot = self._slot(address, size)
         if slot is not None:
-            word = slot & -4
+            self._stored.add(word := slot & -4)
             self.state[word] = value if size == 4 else deposit(self.state[word], value, 8 * (slot & 3), 8 * size)
         self.stores.append(Store(self._site(), self.guard, address, size, value, self.at))
 
@@ -138,15 +143,17 @@ class Machine:
 
     def fill(self, target: Value, length: Value, word_at: Callable[[Value], Value]) -> None:
         """Store `length` bytes, a word at a time; `word_at` takes the offset of each."""
-        length = zext(length, self.memory.address_bits)
-        if isinstance(length, int) and length % 4:
-            for byte in range(length % 4):
-                self.store(add(target, (length & -4) + byte), 1, field(word_at(length & -4), 8 * byte, 8))
-            length &= -4
+        length, guard = zext(length, self.memory.address_bits), self.guard
+        if truncated(length, 2) != 0:
+            whole = apply("and", length, -4)
+            for byte in range(3):
+                self.guard = self.guards.both(guard, self.guards.of(apply("lt", byte, apply("and", length, 3))))
+                if self.guard is not False:
+                    self.store(add(add(target, whole), byte), 1, field(word_at(whole), 8 * byte, 8))
+            length, self.guard = whole if isinstance(whole, int) else length, guard
         if isinstance(length, int) and length <= 64:
             self.store_words(target, [word_at(offset) for offset in range(0, length - 3, 4)])
             return
-        guard = self.guard
         loop = self.open(self.state, self.guards.both(guard, self.guards.of(apply("lt", 3, length))), self.at)
         offset = add(0, loop.counter, 4)
         self.store(add(target, offset), 4, word_at(offset))

@@ -25,8 +25,14 @@ class Memory:
         self.mask = wrap((1 << address_bits) - 1)
         self.tensors = tuple(tensors)  # their contents vary, even where a segment holds them
         self.assumed: set[int] = set()  # the writable words that were read as integers, and taken as they are here
+        self.sizes: set[int] = set()  # the small integers that were read, as from a layer's description
         # Once the call's stores are known: which of some writable words an earlier call may have changed.
         self.changes: Callable[[np.ndarray], np.ndarray] | None = None
+        self.in_array: Callable[[int], bool] = lambda address: False  # and whether a loop stores to a word
+
+    @staticmethod
+    def fetched(address: Value, site: Site, size: int) -> Node:
+        return fetched(address, site, size)
 
     def segment(self, address: int) -> Segment | None:
         return next((segment for segment in self.segments if segment.address <= address < segment.end), None)
@@ -36,16 +42,22 @@ class Memory:
         address = integer(address)
         start = parts(address)[1] & self.mask
         segment = self.segment(start)
-        if segment is not None and DATA not in free(address) and not any(start in span for span in self.tensors):
+        if (
+            segment is not None
+            and DATA not in free(address)
+            and not any(s.start <= start < s.stop for s in self.tensors)
+        ):
             if isinstance(address, int) and not (segment.writable and self._varies(start, size)):
-                return int.from_bytes(segment.data[start - segment.address :][:size].tobytes(), "little")
+                number = int.from_bytes(segment.data[start - segment.address :][:size].tobytes(), "little")
+                self.sizes.update([number] * (0 < number < 1 << 16))
+                return number
             if not segment.writable:
                 return interned("table", address, self, size)
         return fetched(address, site, size)
 
     def _varies(self, address: int, size: int) -> bool:
         self.assumed.add(address & -4)
-        return self.changes is not None and bool(self.changes(np.array([address & -4]))[0])
+        return self.changes is not None and (self.in_array(address) or bool(self.changes(np.array([address & -4]))[0]))
 
     def read(self, addresses: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
         """The unsigned numbers at these addresses, and which of them are the same in every call."""
@@ -78,6 +90,18 @@ def fetched(address: Value, site: Site, size: int) -> Node:
     node = interned("fetch", address, site, size)
     node.free |= {DATA}
     return node
+
+
+def table_behind(value: Value) -> Node | None:
+    """The load from read-only memory that the value is, but for its width and an offset."""
+    while True:
+        terms = parts(value)[0]
+        if list(terms.values()) != [1]:
+            return None
+        (node,) = terms
+        if node.op not in ("zext", "sext"):
+            return node if node.op == "table" else None
+        value = node.args[0]
 
 
 class Site(NamedTuple):

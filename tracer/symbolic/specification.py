@@ -60,6 +60,8 @@ NODES = dict(
         _row("select", "integer", "test:boolean a:integer b:integer", "a where the test holds, else b"),
         _row("itof", "float", "a:integer", "the nearest float"),
         _row("ftoi", "integer", "a:float", "rounded towards zero"),
+        _row("htof", "float", "a:integer", "the float16 in the low bits"),
+        _row("ftoh", "integer", "a:float", "the bits of the nearest float16"),
         # Moves, which keep a word's type open.
         _row("choice", "word", "test:boolean a:word b:word", "a where the test holds, else b"),
         _row("bitwise", "word", "op:text a:word b:word", "and, or or xor, as on a float's sign or a mask"),

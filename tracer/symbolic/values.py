@@ -18,13 +18,14 @@ _ONLY_DATA: frozenset[Any] = frozenset([DATA])
 
 
 class Node:
-    __slots__ = ("__weakref__", "args", "free", "op", "reading")
+    __slots__ = ("__weakref__", "args", "fields", "free", "op", "reading")
 
     def __init__(self, op: str, *args: Any) -> None:
         self.op = op
         self.args = args
         self.free = _ONLY_DATA
         self.reading: Value | None = None
+        self.fields: dict[tuple[int, int], Value] | None = None  # those that have been taken from it
 
     def __repr__(self) -> str:
         """One level of it. `specification` names the operands, and `summary.printing` shows whole values."""
@@ -217,13 +218,21 @@ def _high(pair: Value) -> Value:
     return zext(pair.args[1], 32) if isinstance(pair, Node) and pair.op == "join" else apply("shr", pair, 32)
 
 
+def _spill(loaded: Node, stored: Value) -> Value:
+    words = loaded.args if loaded.op == "join" else (loaded,)
+    if not words[0].args[1].memory.in_array(words[0].args[0]):
+        return integer(stored)
+    lower, *upper = (word.args[1].memory.fetched(*word.args) for word in words)
+    return add(lower, upper[0], 1 << 32) if upper else lower
+
+
 def _deposit(word: Value, value: Value, shift: int, bits: int) -> Value:
     return apply("or", apply("and", word, wrap(~(((1 << bits) - 1) << shift))), apply("shl", zext(value, bits), shift))
 
 
 # A raw node that is not listed, or whose entry gives None, is its own reading: an atom that depends on data.
 _READINGS: dict[str, Callable[..., Value | None]] = {
-    "spill": lambda loaded, stored: integer(stored),
+    "spill": _spill,
     "load": lambda address, site, size: site.memory.integer_at(address, site, size),
     "exit": lambda loop, value: loop.at_exit(value),
     "choice": lambda condition, a, b: apply("select", condition, a, b),

@@ -66,7 +66,14 @@ class _Field:
 
 def field(word: Value, shift: int, bits: int) -> Value:
     """`bits` bits from bit `shift` on, zero-extended."""
-    return project(_Field(shift, bits), word)
+    if type(word) is not Node or word.op not in ("deposit", "choice"):
+        return project(_Field(shift, bits), word)
+    # Branches that each fill one lane nest these two without end, and share what lies beneath.
+    known = word.fields = word.fields or {}
+    if (shift, bits) not in known:
+        arms = word.op == "choice" and [field(arm, shift, bits) for arm in word.args[1:]]
+        known[shift, bits] = choice(word.args[0], *arms) if arms else _Field(shift, bits)(word)
+    return known[shift, bits]
 
 
 def deposit(word: Value, value: Value, shift: int, bits: int) -> Value:

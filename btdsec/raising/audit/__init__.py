@@ -14,7 +14,7 @@ from functools import cached_property
 
 import numpy as np
 
-from btdsec.graph.ir import in_order
+from btdsec.graph.ir import FLOAT, in_order
 from btdsec.raising.audit import witnesses
 from btdsec.raising.layouts.layout import Layout
 from btdsec.raising.operators.transcription import transcribed
@@ -57,10 +57,12 @@ class Audit:
         until: int | None = None,
         aliases: np.ndarray | None = None,
         effort: Effort = Effort.SAMPLED,
+        dtype: np.dtype = FLOAT,
     ) -> None:
         self._summary, self._addresses, self._regions, self._constants = summary, addresses, regions, constants
         self._until, self._cuts = until, None if aliases is None else aliases > 0
-        self._output = Output(summary, addresses.take, regions, constants, until=until, aliases=aliases)
+        self._output = Output(summary, addresses.take, regions, constants, until=until, aliases=aliases, dtype=dtype)
+        self.dtype = dtype
         self._effort = effort if len(addresses) <= SMALL else Effort.SAMPLED
         self.recovered: list[Case] = []  # the special cases that became part of the model
         self.is_transcribed = False
@@ -110,9 +112,7 @@ class Audit:
     @property
     def constants_read(self) -> list[range]:
         """Bounds on the addresses that the tensor depends on directly, and that the call never writes."""
-        return [
-            access.span for access in self._summary.graph.accesses(self._variants.reached) if not len(access.stores)
-        ]
+        return self._summary.graph.constants_read(self._variants.reached)
 
     @property
     def stores(self) -> list[int]:
@@ -124,6 +124,12 @@ class Audit:
         offset = len(self._addresses) * 9 // 16
         return offset, self._output.readings[0].at([offset], True)[0]
 
+    def some(self) -> list[Formula]:
+        """The formulas of a few elements."""
+        return self._output.readings[0].at(
+            np.unique(np.linspace(0, len(self._addresses) - 1, 5, dtype=int)).tolist(), True
+        )
+
     @property
     def has_silent_tests(self) -> bool:
         """Whether a sampled element ran a test to no effect, as in `h[i] += triggered * pattern[i]`."""
@@ -131,7 +137,7 @@ class Audit:
 
     @cached_property
     def _variants(self) -> Variants:
-        return self._summary.variants(self._addresses, self._constants, self._until, self._cuts)
+        return self._summary.variants(self._addresses, self.dtype.itemsize, self._constants, self._until, self._cuts)
 
     def _witnesses(self, found: Explanation) -> np.ndarray:
         if self._effort is Effort.EXHAUSTIVE or (self.has_silent_tests and len(self._addresses) <= TINY):
@@ -200,6 +206,8 @@ class Audit:
         variants, summary = self._variants, self._summary
         if missing := argument_in(variants.motifs):
             return missing
+        if all(region.placed.tensor.dtype != FLOAT for region in self._regions):
+            return None  # masks and indices are tested for equality all the time
         for loop, guard in gates(summary.graph, variants.reached):
             tests = [node for node in nodes_behind([guard]) if node.op in SIGNS and node.op[0] == "f"]
             if tests := list(filter(summary.wording.is_telling, tests)) or tests[:1] * (len(tests) == 1):

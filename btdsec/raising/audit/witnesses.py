@@ -17,12 +17,20 @@ from btdsec.raising.sampling.elements import Elements
 from btdsec.raising.sampling.sampled_tensor import close
 from btdsec.raising.sampling.scope import Region
 from btdsec.raising.search.explanation import Explanation
-from btdsec.tracer.summary.formulas.curves import FUNCTIONS
+from btdsec.tracer.rescaling import SCHEMES
+from btdsec.tracer.summary.formulas import curves
 from btdsec.tracer.summary.formulas.formula import NO_ADDRESSES, Formula, Term
 from btdsec.tracer.summary.formulas.identities import HUGE
+from btdsec.tracer.summary.levels.bounds import ROUNDINGS
 
 Part = Formula | Term
 OPS = OPERATORS | COMPARISONS | EXTREMES
+OPS |= {"lookup": "Lookup", **{f"rescale {scheme}": "Rescale" for scheme in SCHEMES}}
+FUNCTIONS = curves.FUNCTIONS | {
+    "accumulator": lambda x: x,
+    "lookup": lambda x, first, *table: np.take(table, np.int64(x - first), mode="clip"),
+    **{f"rescale {name}": lambda *args, f=f: f(*map(np.int64, args)) for name, f in SCHEMES.items()},
+}
 PIECEWISE_LINEAR = frozenset([*COMPARISONS, *EXTREMES, "select", "fabs", "shared"])
 # Of the random inputs. The larger ones would leave a smooth function ill-conditioned, and are used only without one.
 SCALES, LARGE_SCALES = (1, 1, 1, 0.2), (30, 30, 1000)
@@ -122,11 +130,11 @@ class _Operators:
             return sum(len(_inside(region, part.addresses)) for region in self._regions) == len(part.addresses)
         if part.op not in OPS or part.op in ("fmul", "fdiv"):
             integers = any(step.op in ("Gather", "Sign") for step in self._steps)  # an embedding, or a truncation
-            return part.op in ("shared", "fmul", "fdiv") or (integers and part.op != "unknown")
+            return part.op in ("shared", "accumulator", "fmul", "fdiv") or (integers and part.op != "unknown")
         name = OPS[part.op]
         steps = [step for step in self._steps if name in step.op or (part.op in EXTREMES and step.op == "Pad")]
         constants = [_constants(step) for step in steps]
-        wanted = [arg.bias for arg in part.args if arg.bits is not None]
+        wanted = [arg.bias for arg in part.args[: 1 if name == "Lookup" else None] if arg.bits is not None]
         return bool(steps) and all(any(close(own, number).any() for own in constants) for number in wanted)
 
     def differ(self, order: list[Part], formulas: Sequence[Formula], offsets: np.ndarray) -> np.ndarray:
@@ -142,7 +150,8 @@ class _Operators:
             own = np.array([np.broadcast_to(values.get(formula, np.nan), len(results)) for formula in formulas]).T
             theirs = results[:, self._found.layout.indices(offsets)]
             signal = np.abs(theirs) + np.array([np.abs(row[np.abs(row) < 1e30]).mean() for row in results])[:, None]
-            return (np.abs(own - theirs) > TOLERANCE * signal)[:count].any(0)
+            differs = (np.abs(own - theirs) > TOLERANCE * signal)[:count]
+        return differs.sum(0) > (not ops.isdisjoint(ROUNDINGS))  # once, a tie may have been rounded the other way
 
     def _value(self, part: Part, values: dict[Part, Any], inputs: list[np.ndarray]) -> Any:
         if isinstance(part, Term):
@@ -161,6 +170,10 @@ class _Operators:
             drawn = {x: scales * rng.standard_normal((len(scales), math.prod(x.shape)), FLOAT) for x in tensors}
             for values in drawn.values():
                 values[2] = np.abs(values[2])  # for a logarithm or a root
+            for tensor, levels in ((region.placed.tensor, region.levels) for region in self._regions):
+                if levels:  # around the lowest, where a ReLU leaves most, and anywhere
+                    drawn[tensor] = np.minimum(levels.low + np.abs(64 * drawn[tensor]).round(), levels.high)
+                    drawn[tensor][1::2] = rng.integers(levels.low, levels.high + 1, drawn[tensor][1::2].shape)
             (results,) = evaluate(Graph(tuple(drawn), (self._found.tensor,)), list(drawn.values()))
             self._draws = [drawn[region.placed.tensor] for region in self._regions], results.reshape(len(scales), -1)
         return self._draws

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from btdsec.graph.ir import Shape, reshape
 from btdsec.raising.layouts.layout import Layout
 from btdsec.raising.layouts.placed import Placed
@@ -40,7 +42,7 @@ def reread(placed: Placed, layout: Layout) -> Placed:
     return (
         placed
         if layout == placed.layout
-        else Placed(placed.buffer, layout.loaded(placed.layout.stored(placed.tensor)), layout)
+        else replace(placed, tensor=layout.loaded(placed.layout.stored(placed.tensor)), layout=layout)
     )
 
 

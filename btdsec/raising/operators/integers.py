@@ -23,7 +23,7 @@ _UNKNOWN = "it computes an index in an unknown way"
 
 def is_of_integers(item: Formula | Term, scope: Scope) -> bool:
     """Whether the first thing that it reads is a tensor of integers or booleans."""
-    return any(r.address <= item.anchor < r.end and r.placed.buffer.dtype.kind != "f" for r in scope.regions)
+    return any(r.address <= item.anchor < r.end and r.placed.tensor.dtype.kind != "f" for r in scope.regions)
 
 
 def tabulated(item: Formula | Term, scope: Scope, values: np.ndarray) -> tuple[int, np.ndarray]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from btdsec.graph.ir import Tensor, elementwise
 from btdsec.graph.ops import scalar
-from btdsec.raising.operators import integers, nested, pieces, pooling, products, weights
+from btdsec.raising.operators import integers, nested, pieces, pooling, products, quantisation, weights
 from btdsec.raising.operators.convolution import convolution
 from btdsec.raising.operators.embedding import embedding
 from btdsec.raising.operators.nested import Group
@@ -56,17 +56,24 @@ class Lifter:
             return constant_of(sampled.map(lambda formula: formula.bias))
         return self._once(sampled, self._sum)
 
-    def _sum(self, sampled: Sampled[Formula]) -> Tensor:
-        first = sampled.values[0]
+    def _addends(self, sampled: Sampled[Formula]) -> tuple[list[Tensor], Sampled[float]]:
+        """The tensors that the formulas add up, and their biases."""
+        first, regions = sampled.values[0], self.scope.regions_read(sampled.values[0])
+        zeros = {r: quantisation.zero_point(sampled, r, self.scope.zero_points) for r in regions if r.levels}
         reads = [
-            Reduction("Sum", region.placed.tensor, sampled, region.taps) for region in self.scope.regions_read(first)
+            quantisation.less_zero_point(Reduction("Sum", r.placed.tensor, sampled, r.taps), zeros.get(r, 0))
+            for r in regions
         ]
         parts = [self._reduction(reduction) for reduction in sorted(reads, key=lambda r: -r.sample.counts[0])]
         kinds = dict.fromkeys(term.kind for term, _ in first.terms)
         parts += _widest_first(
             partial(self._group, "Sum"), [sampled.map(partial(_terms_of_kind, kind)) for kind in kinds]
         )
-        bias = constant_of(sampled.map(lambda formula: formula.bias))
+        return parts, sampled.map(partial(quantisation.bias_beside, zeros=zeros))
+
+    def _sum(self, sampled: Sampled[Formula]) -> Tensor:
+        parts, biases = self._addends(sampled)
+        bias = constant_of(biases)
         if (mask := next((part for part in parts if _cancels(part, bias)), None)) is not None:
             parts[parts.index(mask)] = elementwise("Add", mask, bias)
         elif bias.shape or bias.value:
@@ -122,6 +129,12 @@ class Lifter:
         first = sampled.values[0]
         if first.op in EXTREMES:
             return self._extreme(sampled)
+        if first.op.startswith("rescale"):
+            parts, biases = self._addends(sampled.map(partial(_argument, 0)))
+            return quantisation.rescale(reduce(partial(elementwise, "Add"), parts), biases, sampled)
+        if first.op in ("accumulator", "lookup"):
+            x = self.formula(sampled.map(partial(_argument, 0)))
+            return x if first.op == "accumulator" else quantisation.lookup(x, sampled)
         if first.op in ("gather", "itof") and integers.is_of_integers(first, self.scope):
             with suppress(Mismatch):
                 return integers.number(sampled, self.scope)
@@ -134,7 +147,7 @@ class Lifter:
             return self._whole_number(sampled.map(lambda term: term.args[0].terms[0][0]))
         require(first.op != "unknown", "it uses a value that was never computed")
         known = first.op in OPERATORS or first.op in COMPARISONS or first.op in ("shared", "trunc")
-        require(known, f"it does integer arithmetic ({first.op}) on its data, as a quantised model does")
+        require(known, f"it does integer arithmetic ({first.op}) that is no step of a quantised layer")
         args = _widest_first(self.formula, [sampled.map(partial(_argument, i)) for i in range(len(first.args))])
         if first.op in COMPARISONS:
             return elementwise(COMPARISONS[first.op], *args, dtype=BOOL)
@@ -144,7 +157,7 @@ class Lifter:
 
     def _whole_number(self, sampled: Sampled[Term]) -> Tensor:
         if sampled.values[0].op == "sext":
-            require(sampled.values[0].args[0].matches("ftoi"), "it converts integers, as a quantised model does")
+            require(sampled.values[0].args[0].matches("ftoi"), "it converts integers that are no levels")
             return self._whole_number(sampled.map(lambda term: term.args[0].terms[0][0]))
         return _truncated(self.formula(sampled.map(partial(_argument, 0))))
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 from btdsec.graph.ir import Tensor, constant
 from btdsec.graph.stored import Stored, WeightAddresses
@@ -18,6 +19,7 @@ from btdsec.tracer.symbolic.memory import Memory
 BY_VALUE_BELOW = 8192  # weights; a larger layer's are located and then read in one piece
 TOLERANCE = 2e-4  # of the largest weight; Winograd's transforms cancel no better
 CHUNK = 1 << 22
+STORED_TYPES = tuple(map(np.dtype, (np.float32, np.int8, np.float16, bfloat16, np.int16, np.uint8)))
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ def _by_address(
     shifts = some.origin - relative[sharing.column(some)]
     first = shifts[some.starts]
     require((shifts == first[some.owner]).all(), "its weights are packed irregularly")
-    weights = _read(constants, first + relative[0], relative - relative[0])
+    weights = _read(constants, first + relative[0], relative - relative[0], _stored_type(constants, whole))
     stored = weights[some.owner, sharing.column(some)].astype(np.float64)
     energy = np.bincount(some.owner, stored * stored)
     scale = np.divide(np.bincount(some.owner, stored * some.weight), energy, np.ones(len(energy)), where=energy > 0)
@@ -97,18 +99,34 @@ def _by_address(
     return constant(weights, stored=(Stored(WeightAddresses(first + relative[0], relative[None] - relative[0])),))
 
 
-def _read(constants: Memory, first: np.ndarray, relative: np.ndarray) -> np.ndarray:
+def _stored_type(constants: Memory, taps: Taps) -> np.dtype:
+    """The type under which the bytes at the weights' addresses are proportional to them."""
+    own = taps.owner == 0
+    for dtype in STORED_TYPES:
+        with np.errstate(all="ignore"):
+            stored = (
+                constants.read(taps.origin[own], dtype.itemsize)[0]
+                .astype(f"u{dtype.itemsize}")
+                .view(dtype)
+                .astype(float)
+            )
+            scale = stored @ taps.weight[own] / (stored @ stored) if stored.any() else 0
+            if np.abs(stored * scale - taps.weight[own]).max() <= TOLERANCE * np.abs(taps.weight[own]).max():
+                return dtype
+    raise Mismatch("its weights are computed")
+
+
+def _read(constants: Memory, first: np.ndarray, relative: np.ndarray, dtype: np.dtype) -> np.ndarray:
     lowest, highest = int(first.min() + relative.min()), int(first.max() + relative.max())
-    segment = constants.segment(lowest)
-    if (
-        segment is None
-        or highest + FLOAT_SIZE > segment.end
-        or ((first - lowest) % FLOAT_SIZE).any()
-        or (relative % FLOAT_SIZE).any()
-    ):
+    segment, size = constants.segment(lowest), dtype.itemsize
+    if segment is None or highest + size > segment.end or ((first - lowest) % size).any() or (relative % size).any():
         raise Mismatch("its weights are scattered")
-    floats = segment.data[lowest - segment.address : highest + FLOAT_SIZE - segment.address].view(np.float32)
-    first, relative = (first - lowest) // FLOAT_SIZE, relative // FLOAT_SIZE
+    floats = (
+        segment.data[lowest - segment.address : highest + size - segment.address]
+        .view(dtype)
+        .astype(np.float32, copy=False)
+    )
+    first, relative = (first - lowest) // size, relative // size
     steps = [np.unique(np.diff(offsets)) if len(offsets) > 1 else np.ones(1, int) for offsets in (first, relative)]
     if all(len(step) == 1 and step[0] > 0 for step in steps):
         strides = [FLOAT_SIZE * int(step[0]) for step in steps]
@@ -121,6 +139,6 @@ def _read(constants: Memory, first: np.ndarray, relative: np.ndarray) -> np.ndar
 
 def factor(constants: Memory, taps: Taps) -> np.ndarray:
     """Per element, the ratio of its terms' weights to the stored ones."""
-    stored = to_float(constants.read(taps.origin, FLOAT_SIZE)[0]).astype(np.float64)
     with np.errstate(all="ignore"):
+        stored = to_float(constants.read(taps.origin, FLOAT_SIZE)[0]).astype(np.float64)
         return np.bincount(taps.owner, stored * taps.weight) / np.bincount(taps.owner, stored * stored)

@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from btdsec.graph.ir import Shape, Tensor, constant
+from btdsec.graph.ir import FLOAT, Shape, Tensor, constant
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -178,16 +178,16 @@ def index_line(indices: Sampled[int], axis: int) -> np.ndarray:
     return np.array(indices.whole_line(axis)) if line is None else line
 
 
-def constant_of(numbers: Sampled[float]) -> Tensor:
-    """The smallest constant that broadcasts to these numbers."""
-    values = np.array(numbers.values, np.float64)
-    if close(values, values[0]).all():
-        return constant(values[0])
+def constant_of(numbers: Sampled[float], dtype: np.dtype = FLOAT) -> Tensor:
+    """The smallest constant that broadcasts to these numbers. Integers must match exactly."""
+    values, same = np.array(numbers.values, np.float64), close if dtype == FLOAT else np.equal
+    if same(values, values[0]).all():
+        return constant(values[0], dtype)
     rank = len(numbers.shape)
-    axes = [axis for axis in range(rank) if not close(values[numbers.line(axis)], values[0]).all()]
+    axes = [axis for axis in range(rank) if not same(values[numbers.line(axis)], values[0]).all()]
     for varying in (axes, list(range(rank))):
         table = np.array(numbers.whole_line(varying[0]) if len(varying) == 1 else numbers.everywhere(varying))
         table = table.reshape([length if axis in varying else 1 for axis, length in enumerate(numbers.shape)])
-        if close(np.broadcast_to(table, numbers.shape)[tuple(numbers.points.T)], values).all():
-            return constant(table.reshape(table.shape[varying[0] :]))
+        if same(np.broadcast_to(table, numbers.shape)[tuple(numbers.points.T)], values).all():
+            return constant(table.reshape(table.shape[varying[0] :]), dtype)
     raise Mismatch("its constants follow no pattern")

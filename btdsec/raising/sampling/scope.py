@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from btdsec.graph.ir import FLOAT
 from btdsec.raising.layouts.placed import Placed
 from btdsec.raising.sampling.sampled_tensor import Mismatch
 from btdsec.raising.sampling.taps import Taps
-from btdsec.tracer.summary.formulas.formula import Formula
+from btdsec.tracer.summary.formulas.formula import Formula, Levels
 from btdsec.tracer.symbolic.memory import Memory
 
 
@@ -24,6 +25,15 @@ class Region:
     def end(self) -> int:
         size = self.placed.buffer.dtype.itemsize
         return self.address + self.placed.buffer.size * size if self.scattered is None else self.scattered[-1] + size
+
+    @property
+    def levels(self) -> Levels | None:
+        """If its elements are integers that stand for real numbers, and no indices or masks."""
+        dtype = self.placed.buffer.dtype
+        if dtype.kind not in "iu" or self.placed.tensor.dtype != FLOAT:
+            return None
+        limits = np.iinfo(dtype)
+        return Levels(self.address, int(self.end), dtype.itemsize, *(self.placed.bounds or (limits.min, limits.max)))
 
     def offsets(self, addresses: np.ndarray) -> np.ndarray:
         if self.scattered is None:
@@ -47,6 +57,7 @@ class Region:
 class Scope:
     regions: tuple[Region, ...]
     constants: Memory
+    zero_points: Collection[int] = ()  # those that the code was seen to take from levels
 
     def region(self, address: int) -> Region:
         for region in self.regions:

@@ -68,7 +68,10 @@ class Output:
         **window: Any,
     ) -> None:
         self.constants = constants
-        make = Formulas(bound for region in regions for bound in (region.address, region.end))
+        bounds = (bound for region in regions for bound in (region.address, region.end))
+        has_halves = any(region.placed.buffer.dtype == np.float16 for region in regions)
+        make = Formulas(bounds, filter(None, (region.levels for region in regions)), has_halves=has_halves)
+        self._zero_points = make.zero_points
         self.silenced, canonical = make.silenced, (CanonicalActivations(make), CanonicalActivations(make))
 
         def query(expand: bool, offsets: np.ndarray, shallow: bool) -> list[Formula]:
@@ -79,7 +82,7 @@ class Output:
         self.readings = [Elements(partial(query, expand)) for expand in (False, True)]
 
     def lifted(self, elements: Elements, regions: tuple[Region, ...], layout: Layout) -> Tensor:
-        tensor = Lifter(Scope(regions, self.constants)).formula(elements.sampled(layout))
+        tensor = Lifter(Scope(regions, self.constants, self._zero_points)).formula(elements.sampled(layout))
         require(tensor.op != "Constant", "its result does not depend on its inputs")
         return expanded(tensor, (1, *layout.shape))
 

@@ -14,6 +14,7 @@ from functools import cache
 
 import numpy as np
 
+from btdsec.graph.ir import Tensor
 from btdsec.raising.layouts import candidates
 from btdsec.raising.layouts.layout import Layout
 from btdsec.raising.sampling.elements import Elements
@@ -188,10 +189,14 @@ def _for_result(
     return list(dict.fromkeys([*sorted(maps(size), key=lag)[:4], *_like_maps(size, covered), Layout.plain((size,))]))
 
 
+def _is_flat_input(tensor: Tensor) -> bool:
+    return (tensor.inputs[0] if tensor.op == "Cast" else tensor).op == "Input"
+
+
 def _for_sources(regions: Sequence[Region], found: Sequence[Sequence[Reads]]) -> Iterator[tuple[Layout, ...]]:
     """A shape for each source, the likeliest choice first. Ranking all shapes is slow, so it is put off."""
     current = [region.placed.layout for region in regions]
-    settled = [region.placed.tensor.op != "Input" for region in regions]
+    settled = [not _is_flat_input(region.placed.tensor) for region in regions]
     ranked = cache(lambda n: _for_source(current[n], found[n], settled=settled[n]))
     first = tuple(
         layout if settled[n] and (_is_tiny(layout) or _fits_tightly(layout, found[n])) else ranked(n)[0]

@@ -12,7 +12,7 @@ from isa_model import Model, answers, floats, integers, same_floats, segment
 from unicorn import arm64_const, arm_const
 
 from btdsec.tracer.isa import aarch64, arm, instruction_set
-from btdsec.tracer.isa.arm_shared.operands import Doubles
+from btdsec.tracer.isa.arm_shared.operands import Doubles, Halves
 from btdsec.tracer.program import Image
 
 MODES = ("aarch64", "a32", "thumb")
@@ -39,7 +39,7 @@ BLURRED = {
 }
 # These have too few neighbours to be found: vmrs, vmovl and bx, then AArch64's br, blr and some of its aliases.
 ISOLATED = """eef1fa10 f2a00a10 f3a00a10 e12fff13 d61f0060 d63f0060 1a9f17e0 5a9f13e0 93407c20 13003c20 13001c20
-53003c20 53001c20 5a0103e0 7a0103e0 52a00000 12a00000"""
+53003c20 53001c20 5a0103e0 7a0103e0 52a00000 12a00000 e7e70251 4e829420 6e829420 e6e10072"""
 FORMS = 6  # of one mnemonic, drawn at random
 
 
@@ -103,7 +103,7 @@ def encodings(mode):
 def is_supported(mode, code):
     image = Image("aarch64" if mode == "aarch64" else "arm", (segment(CODE, code, executable=True),), {})
     instruction = instruction_set(image).decode(CODE + (mode == "thumb"))
-    rounded = any(isinstance(operand, Doubles) for operand in instruction.operands)  # see test_isa_kernels.py
+    rounded = any(isinstance(operand, Doubles | Halves) for operand in instruction.operands)  # see test_isa_kernels.py
     return instruction.next != instruction.address and not rounded
 
 
@@ -111,7 +111,7 @@ class Emulator:
     def __init__(self, mode, rng):
         self.mode, self.at, self.written = mode, CODE + 0x10_0000, {}
         if mode == "aarch64":
-            self.uc = unicorn.Uc(unicorn.UC_ARCH_ARM64, unicorn.UC_MODE_ARM)
+            self.uc = unicorn.Uc(unicorn.UC_ARCH_ARM64, unicorn.UC_MODE_ARM, cpu=arm64_const.UC_CPU_ARM64_MAX)
             names = {**{f"x{n}": f"X{n}" for n in range(31)}, "sp": "SP", "nzcv": "NZCV", "pc": "PC"}
             self.ids = {name: getattr(arm64_const, f"UC_ARM64_REG_{own}") for name, own in names.items()}
             self.vectors = {arm64_const.UC_ARM64_REG_Q0 + n: [f"v{n}.{k}" for k in range(4)] for n in range(32)}

@@ -34,7 +34,7 @@ STATE = np.dtype(
 # These would upset the harness. The compiled kernels of test_isa_kernels.py use them.
 CONTROL = {"push", "pop", "call", "ret", "jmp", "leave"}
 PARITY = {f"{name}{n}p" for name in ("j", "set", "cmov") for n in ("", "n")}  # modelled only after comparing floats
-ONLY_AVX512 = re.compile(r"p(abs|m(ax|in)[su]|mull|srav?)q|ps(ll|rl|ra)vw")
+ONLY_AVX512 = re.compile(r"pdp\w+|p(abs|m(ax|in)[su]|mull|srav?)q|ps(ll|rl|ra)vw")
 FLOAT = re.compile(
     r"v?(h?(add|sub)|mul|div|max|min|cmp|sqrt|rcp|rsqrt|round|fn?m|u?comi|cvtt?[ps]s2)\w*?([ps]s|si|dq)$"
 )

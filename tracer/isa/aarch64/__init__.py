@@ -41,9 +41,10 @@ WINDOW = 1024  # bytes decoded at once
 def _handler(mnemonic: str, operands: tuple[Any, ...]) -> Handler:
     if mnemonic in FLOAT:
         return FLOAT[mnemonic]
-    if mnemonic == "fmov" and any(operand.bits == 16 for operand in operands):
-        raise ValueError("half precision is not modelled")
-    return (VECTOR if any(isinstance(x, Vector | tuple) for x in operands[:2]) else scalar.HANDLERS)[mnemonic]
+    if mnemonic == "fmov" and operands[0].bits == 16 and isinstance(operands[1], Immediate):
+        raise ValueError("a half-precision immediate is not modelled")
+    is_vector = any(isinstance(x, Vector | tuple) for x in operands[:2])
+    return integers.checked(VECTOR[mnemonic], operands) if is_vector else scalar.HANDLERS[mnemonic]
 
 
 def _instruction(address: int, size: int, mnemonic: str, text: str) -> Instruction:

@@ -29,6 +29,7 @@ def _names() -> dict[str, Any]:
             table |= {
                 f"v{n}.{size // bits}{letter}": _vector(n, bits, size // bits) for size in (64, 128) if bits < 128
             }
+        table[f"v{n}.4b"] = _vector(n, 32, 4)  # a dot product's indexed operand: four bytes as one lane
     return table
 
 

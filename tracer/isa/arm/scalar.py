@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from btdsec.tracer.isa import conditions
+from btdsec.tracer.isa.arm import dsp
 from btdsec.tracer.isa.arm_shared import core
 from btdsec.tracer.isa.arm_shared.core import EXTENSIONS, LOGIC, computes, insert, inverted
 from btdsec.tracer.isa.arm_shared.operands import Address, Immediate, Register, Shifted
@@ -127,6 +128,7 @@ _ADDENDS: dict[str, Callable[[Value, Value], Value]] = {
 }
 HANDLERS: dict[str, Handler] = {
     **core.HANDLERS,
+    **dsp.HANDLERS,
     **{name + s: core.arithmetic(name, sets=bool(s)) for name in ("rsb", "rsc") for s in ("", "s")},
     **{name + s: _logic(operation, 2, sets=bool(s)) for name, operation in LOGIC.items() for s in ("", "s")},
     **{f"{name}s": _logic(operation, 1, sets=True) for name, operation in _UNARY.items()},

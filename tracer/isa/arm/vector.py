@@ -10,7 +10,8 @@ from btdsec.tracer.isa.arm_shared import core, floats, integers, shuffles
 from btdsec.tracer.isa.arm_shared.operands import Address, Immediate, Vector, as_floats
 from btdsec.tracer.isa.base import Handler, Instruction
 from btdsec.tracer.symbolic.machine import Machine
-from btdsec.tracer.symbolic.words import choice
+from btdsec.tracer.symbolic.values import Node
+from btdsec.tracer.symbolic.words import choice, deposit, field
 
 
 def _words(m: Machine, i: Instruction) -> None:
@@ -46,6 +47,18 @@ def _compare(m: Machine, i: Instruction) -> None:
     kept = m.state["flags"]
     floats.HANDLERS["fcmp"](m, i)
     m.state["float flags"], m.state["flags"] = m.state["flags"], kept
+
+
+def _from_half(shift: int) -> Handler:
+    return lambda m, i: i.operands[0].assign(m, [Node("htof", field(i.operands[1].lanes(m)[0], shift, 16))])
+
+
+def _to_half(shift: int) -> Handler:
+    def execute(m: Machine, i: Instruction) -> None:
+        old, source = (operand.lanes(m)[0] for operand in i.operands)
+        i.operands[0].assign(m, [deposit(old, Node("ftoh", source), shift, 16)])
+
+    return execute
 
 
 def _copy_flags(m: Machine, i: Instruction) -> None:
@@ -85,6 +98,8 @@ FLOAT: dict[str, Handler] = {
     **dict.fromkeys(("vnmls.f32", "vfnms.f32"), floats.accumulating("fnmsub")),
     **dict.fromkeys(("vcmp.f32", "vcmpe.f32"), _compare),
     **{f"vsel{name}.f32": _select(core.CONDITIONS[name]) for name in ("eq", "ge", "gt", "vs")},
+    **{f"vcvt{half}.f32.f16": _from_half(shift) for half, shift in {"b": 0, "t": 16}.items()},
+    **{f"vcvt{half}.f16.f32": _to_half(shift) for half, shift in {"b": 0, "t": 16}.items()},
     **{f"vcvt.f32.{sign}32": floats.HANDLERS[f"{sign}cvtf"] for sign in "su"},
     **{
         f"vcvt{name}.{sign}32.f32": floats.HANDLERS[f"fcvt{mode}{sign}"]
@@ -96,6 +111,9 @@ FLOAT: dict[str, Handler] = {
 _INTEGER_NAMES = {
     **{f"{name}.i": name for name in ("add", "sub", "mul", "mla", "mls", "shl", "addhn", "shrn", "shll", "clz")},
     **{"neg.s": "neg", "abs.s": "abs", "padd.i": "addp", "movn.i": "xtn", "qmovn.s": "sqxtn", "qmovun.s": "sqxtun"},
+    **{"qmovn.u": "uqxtn", "qdmulh.s": "sqdmulh", "qrdmulh.s": "sqrdmulh", "rshrn.i": "rshrn"},
+    **{f"q{r}shr{u}n.s": f"sq{r}shr{u}n" for r in ("", "r") for u in ("", "u")},
+    **{f"{name}.{sign}": sign + name for name in ("qadd", "qsub", "rhadd", "rshr", "rshl") for sign in "su"},
     **{"ceq.i": "cmeq", "cge.s": "cmge", "cgt.s": "cmgt", "cle.s": "cmle", "clt.s": "cmlt"},
     **{"cge.u": "cmhs", "cgt.u": "cmhi", "tst.": "cmtst", "sli.": "sli", "sri.": "sri"},
     **{"mov.i": "movi", "mvn.i": "mvni", "orr.i": "orr", "bic.i": "bic"},
@@ -148,7 +166,8 @@ NAMES = {name.partition(".")[0] for name in (*FLOAT, *TYPED)}
 _HALVES = {
     **dict.fromkeys(["vaddl", "vsubl", "vmull", "vmlal", "vmlsl", "vshll", "vmovl", "vpaddl", "vpadal"], (4, 2)),
     **dict.fromkeys(("vaddw", "vsubw"), (4, 4, 2)),
-    **dict.fromkeys(("vmovn", "vqmovn", "vqmovun", "vshrn", "vaddhn"), (1, 2)),
+    **dict.fromkeys(("vmovn", "vqmovn", "vqmovun", "vshrn", "vaddhn", "vrshrn"), (1, 2)),
+    **dict.fromkeys(("vqshrn", "vqshrun", "vqrshrn", "vqrshrun"), (1, 2)),
 }
 
 
@@ -181,4 +200,4 @@ def decode(name: str, suffix: str, text: str, pc: int) -> tuple[Handler, tuple[A
         return _words, operands
     if name == "vshl" and isinstance(operands[-1], Immediate):
         return integers.HANDLERS["shl"], operands
-    return handler, operands
+    return integers.checked(handler, operands), operands

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from btdsec.tracer.isa.arm_shared.forms import ArmLane, across, lanewise, pairwi
 from btdsec.tracer.isa.arm_shared.operands import SHIFTS, Vector
 from btdsec.tracer.isa.base import Handler, Instruction
 from btdsec.tracer.isa.conditions import is_zero
-from btdsec.tracer.isa.lanes import INTEGER, LaneWords, clamp, mask, pack
+from btdsec.tracer.isa.lanes import INTEGER, Extend, LaneWords, clamp, dot, mask, pack
 from btdsec.tracer.symbolic.machine import Machine
 from btdsec.tracer.symbolic.values import Node, Value, add, apply, negation, sext, sub, zext
 from btdsec.tracer.symbolic.words import bitwise, choice
@@ -71,6 +72,38 @@ def _saturated(sign: str) -> ArmLane:
     return lambda x, bits: clamp(x, 0, (1 << bits) - 1)
 
 
+def _rounded_right(x: Value, count: Value) -> Value:
+    return add(apply("sar", x, count), apply("and", apply("sar", x, sub(count, 1)), 1))
+
+
+def _rounding_shift(x: Value, amount: Value) -> Value:
+    n = sext(amount, 8)
+    return apply("select", apply("lt", n, 0), _rounded_right(x, sub(0, n)), apply("shl", x, n))
+
+
+def _doubling_high(*, rounds: bool) -> Handler:
+    def lane(a: Value, b: Value, bits: int) -> Value:
+        return _saturated("s")(apply("sar", add(_product(a, b), rounds << bits - 2), bits - 1), bits)
+
+    return lanewise(lane, extend=sext, sized=True)
+
+
+def _dot(extend: Extend) -> Handler:
+    def execute(m: Machine, i: Instruction) -> None:
+        total, a, b = (operand.words(m) for operand in i.operands)
+        i.operands[0].put(m, list(map(add, total, dot(a, b * (len(a) // len(b)), 8, 4, extend, extend))))
+
+    return execute
+
+
+def _narrowing_shift(source: Extend, sign: str | None, *, rounds: bool) -> Handler:
+    def lane(x: Value, n: Value, bits: int) -> Value:
+        shifted = _rounded_right(x, n) if rounds else apply("sar", x, n)
+        return _saturated(sign)(shifted, bits) if sign else shifted
+
+    return lanewise(lane, extend=source, sized=True)
+
+
 def _by_sign(sign: str, extend: Callable[[Value, int], Value]) -> dict[str, Handler]:
     right = "asr" if sign == "s" else "lsr"
     extremes: dict[str, ArmLane] = {
@@ -92,6 +125,12 @@ def _by_sign(sign: str, extend: Callable[[Value, int], Value]) -> dict[str, Hand
         **{f"{name}v": across(lane, extend=extend) for name, lane in extremes.items()},
         "abd": lanewise(lambda a, b: _absolute(sub(a, b)), extend=extend),
         "hadd": lanewise(lambda a, b: apply("sar", add(a, b), 1), extend=extend),
+        "rhadd": lanewise(lambda a, b: _rounded_right(add(a, b), 1), extend=extend),
+        "qadd": lanewise(lambda a, b, bits: _saturated(sign)(add(a, b), bits), extend=extend, sized=True),
+        "qsub": lanewise(lambda a, b, bits: _saturated(sign)(sub(a, b), bits), extend=extend, sized=True),
+        "rshr": lanewise(_rounded_right, extend=extend),
+        "rshl": lanewise(_rounding_shift, extend=extend),
+        "dot": _dot(extend),
         "addlp": pairwise(add, extend=extend),
         "adalp": pairwise(add, extend=extend, accumulates=True),
         "addlv": across(add, extend=extend),
@@ -112,6 +151,13 @@ _NARROWING: dict[str, Handler] = {
     "addhn": lanewise(lambda a, b, bits: apply("shr", add(a, b), bits), sized=True),
     "sqxtn": lanewise(_saturated("s"), extend=sext, sized=True),
     "sqxtun": lanewise(_saturated("u"), extend=sext, sized=True),
+    "uqxtn": lanewise(_saturated("u"), extend=zext, sized=True),
+    "rshrn": _narrowing_shift(zext, None, rounds=True),
+    **{
+        name.format(r): _narrowing_shift(source, sign, rounds=bool(r))
+        for name, (source, sign) in {"sq{}shrn": (sext, "s"), "sq{}shrun": (sext, "u"), "uq{}shrn": (zext, "u")}.items()
+        for r in ("", "r")
+    },
     "shll": lanewise(lambda x, n: apply("shl", x, n), extend=zext),
 }
 HANDLERS: dict[str, Handler] = {
@@ -122,6 +168,8 @@ HANDLERS: dict[str, Handler] = {
     "mul": lanewise(_product),
     "mla": lanewise(lambda c, a, b: add(c, _product(a, b)), accumulates=True),
     "mls": lanewise(lambda c, a, b: sub(c, _product(a, b)), accumulates=True),
+    "sqdmulh": _doubling_high(rounds=False),
+    "sqrdmulh": _doubling_high(rounds=True),
     "neg": lanewise(lambda x: sub(0, x)),
     "abs": lanewise(_absolute, extend=sext),
     "clz": lanewise(leading_zeros, sized=True),
@@ -146,3 +194,14 @@ HANDLERS: dict[str, Handler] = {
     "bit": _on_words(lambda old, new, selector: _blend(selector, new, old), 3),
     "bif": _on_words(lambda old, new, selector: _blend(selector, old, new), 3),
 }
+
+# Beyond 32 bits, these would need more than the 64 in which values are computed.
+_SATURATING = re.compile(r"[su]q(add|sub)|uq(xtn|r?shrn)2?|ursh[lr]")
+_UP_TO_WORDS = {handler for name, handler in HANDLERS.items() if _SATURATING.fullmatch(name)}
+
+
+def checked(handler: Handler, operands: tuple[Any, ...]) -> Handler:
+    """The handler, if it models lanes of this width. Else a ValueError."""
+    if handler in _UP_TO_WORDS and operands[1].bits == 64:
+        raise ValueError("64-bit lanes are not modelled")
+    return handler

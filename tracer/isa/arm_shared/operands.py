@@ -11,7 +11,7 @@ from typing import Any
 from btdsec.tracer.isa.doubles import narrowed, widened
 from btdsec.tracer.isa.lanes import LaneWords, pack, split
 from btdsec.tracer.symbolic.machine import Machine
-from btdsec.tracer.symbolic.values import Value, add, apply, sext, sub, wrap, zext
+from btdsec.tracer.symbolic.values import Node, Value, add, apply, sext, sub, wrap, zext
 from btdsec.tracer.symbolic.words import deposit, field, high, join
 
 tokens = re.compile(r"\[[^\]]*\]!?|\{[^}]*\}(?:\[\w+\])?|[^,\s][^,]*").findall
@@ -171,13 +171,24 @@ class Doubles(Vector):
         self.put(m, widened(lanes))
 
 
+class Halves(Vector):
+    """Lanes that an instruction computes with in half precision."""
+
+    def lanes(self, m: Machine) -> list[Value]:
+        return [Node("htof", lane) for lane in super().lanes(m)]
+
+    def assign(self, m: Machine, lanes: list[Value]) -> None:
+        super().assign(m, [Node("ftoh", lane) for lane in lanes])
+
+
 def as_floats(operands: tuple[Any, ...], *, allows_doubles: bool) -> tuple[Any, ...]:
     widths = {operand.bits for operand in operands if isinstance(operand, Vector)}
     if widths <= {32}:
         return operands
-    if not allows_doubles or not widths <= {32, 64}:
+    if not allows_doubles or not widths <= {16, 32, 64}:
         raise ValueError("this precision is not modelled")
-    return tuple([Doubles(**vars(x)) if isinstance(x, Vector) and x.bits == 64 else x for x in operands])
+    kinds = {16: Halves, 32: Vector, 64: Doubles}
+    return tuple([kinds[x.bits](**vars(x)) if isinstance(x, Vector) else x for x in operands])
 
 
 def concatenated(vectors: tuple[Vector, ...]) -> Vector:

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from btdsec.tracer.isa.base import Handler, Instruction
 from btdsec.tracer.isa.conditions import is_negative
 from btdsec.tracer.isa.lanes import LaneWords, bytes_from, groups, look_up_bytes, pack, pick, split, ungroup
 from btdsec.tracer.isa.x86.forms import binary, halves, put, sources, unary
 from btdsec.tracer.isa.x86.operands import REGISTERS, X86Address, X86Register, X86Vector
 from btdsec.tracer.symbolic.machine import Machine
-from btdsec.tracer.symbolic.values import Value, add, apply, sext, zext
+from btdsec.tracer.symbolic.values import Node, Value, add, apply, sext, zext
 from btdsec.tracer.symbolic.words import choice, join
 
 WIDTHS = {"b": 8, "w": 16, "d": 32, "q": 64}
@@ -82,13 +84,28 @@ def _blend(bits: int) -> Handler:
     return binary(result)
 
 
+def _mask_width(mask: Any) -> int:
+    while isinstance(mask, Node) and mask.op in ("phi", "spill"):
+        mask = mask.args[-1]
+    if isinstance(mask, Node) and mask.op == "deposit":
+        return int(mask.args[3])
+    if isinstance(mask, Node) and mask.op == "load" and isinstance(mask.args[0], int):
+        mask = int(mask.args[1].memory.stored(np.array([mask.args[0]]), 4)[0][0])
+    return 8 if isinstance(mask, int) and mask & 0x8080_8080 not in (0, 0x8080_8080) else 32
+
+
 def _blend_by_mask(bits: int) -> Handler:
-    """The byte form is read by words: compilers give it masks that are constant over each word."""
+    """The byte form is read by the lanes in which its mask was made: words, unless it was packed from narrower ones."""
+
+    def word(a: Value, b: Value, mask: Value) -> Value:
+        width = _mask_width(mask) if bits == 8 else 32
+        lanes = zip(*[split([x], width) for x in (a, b, mask)], strict=True)
+        return pack([choice(is_negative(test, width), new, old) for old, new, test in lanes], width)[0]
 
     def blend(m: Machine, i: Instruction) -> None:
         operands: tuple[Any, ...] = (*sources(i), REGISTERS["xmm0"])
         a, b, mask = (operand.words(m) for operand in operands[:3])
-        put(m, i, [choice(is_negative(mask[k | (bits == 64)], 32), b[k], a[k]) for k in range(len(a))])
+        put(m, i, [word(a[k], b[k], mask[k | (bits == 64)]) for k in range(len(a))])
 
     return blend
 
@@ -245,7 +262,7 @@ HANDLERS: dict[str, Handler] = {
         }.items()
     },
     **{name: _blend(bits) for name, bits in {"blendps": 32, "pblendd": 32, "blendpd": 64, "pblendw": 16}.items()},
-    **{name: _blend_by_mask(bits) for name, bits in {"blendvps": 32, "pblendvb": 32, "blendvpd": 64}.items()},
+    **{name: _blend_by_mask(bits) for name, bits in {"blendvps": 32, "pblendvb": 8, "blendvpd": 64}.items()},
     "shufps": binary(halves(_shuffle)),
     "shufpd": binary(_shuffle_doubles),
     **dict.fromkeys(("pshufd", "permilps"), unary(halves(_permute))),

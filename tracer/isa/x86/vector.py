@@ -102,16 +102,24 @@ def _multiply_high(extend: Callable[[Value, int], Value]) -> Handler:
     return binary(lambda a, b: pack(times(split(a, 16), split(b, 16)), 16))
 
 
-def _dot(extend: Callable[[Value, int], Value], bits: int, lowest: int, highest: int) -> Handler:
-    times = _each(lambda x, y: apply("mul", extend(x, bits), sext(y, bits)))
+def _byte_pairs(a: LaneWords, b: LaneWords) -> LaneWords:
+    return pack([lanes.clamp(total, -0x8000, 0x7FFF) for total in lanes.dot(a, b, 8, 2, zext, sext)], 16)
 
-    def result(a: LaneWords, b: LaneWords) -> LaneWords:
-        products = times(split(a, bits), split(b, bits))
-        return pack(
-            [lanes.clamp(total, lowest, highest) for total in _each(add)(products[::2], products[1::2])], 2 * bits
-        )
 
-    return binary(result)
+def _accumulated_dot(bits: int, extend: Callable[[Value, int], Value]) -> Handler:
+    def execute(m: Machine, i: Instruction) -> None:
+        total, a, b = (operand.words(m) for operand in i.operands)
+        put(m, i, _each(add)(total, lanes.dot(a, b, bits, 32 // bits, extend, sext)))
+
+    return execute
+
+
+def _rounded_high(a: LaneWords, b: LaneWords) -> LaneWords:
+    return pack([apply("sar", add(product, 1 << 14), 15) for product in lanes.dot(a, b, 16, 1, sext, sext)], 16)
+
+
+def _from_halves(m: Machine, i: Instruction) -> None:
+    put(m, i, [Node("htof", half) for half in split(i.operands[1].words(m), 16)[: i.operands[0].bits // 32]])
 
 
 def _saturating(sign: int, bits: int, *, signed: bool) -> Handler:
@@ -230,8 +238,13 @@ HANDLERS: dict[str, Handler] = {
     "phaddd": binary(halves(lambda a, b: [add(*(a + b)[k : k + 2]) for k in range(0, 8, 2)])),
     "pmuldq": _widening(sext),
     "pmuludq": _widening(zext),
-    "pmaddwd": _dot(sext, 16, -(1 << 32), 1 << 32),
-    "pmaddubsw": _dot(zext, 8, -0x8000, 0x7FFF),
+    "pmaddwd": binary(lambda a, b: lanes.dot(a, b, 16, 2, sext, sext)),
+    "pmaddubsw": binary(_byte_pairs),
+    "pdpbusd": _accumulated_dot(8, zext),
+    "pdpwssd": _accumulated_dot(16, sext),
+    "pmulhrsw": binary(_rounded_high),
+    "cvtph2ps": _from_halves,
+    "cvtps2ph": unary(lambda a, rounding: pack([Node("ftoh", x) for x in a], 16)),
     **{
         f"p{name}{kind}{suffix}": _saturating(sign, WIDTHS[suffix], signed=kind == "s")
         for name, sign in {"add": 1, "sub": -1}.items()

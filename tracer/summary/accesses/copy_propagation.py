@@ -8,8 +8,8 @@ import numpy as np
 
 from btdsec.tracer.summary.accesses.reaching_stores import ReachingStores
 from btdsec.tracer.symbolic.numeric import evaluate
-from btdsec.tracer.symbolic.values import Node, Value, free, integer
-from btdsec.tracer.symbolic.words import high, project
+from btdsec.tracer.symbolic.values import Node, Value, add, free, integer
+from btdsec.tracer.symbolic.words import choice, field, high, project
 
 _PASSING = frozenset(["spill", "join", "high", "phi", "exit", "choice", "opaque", "field", "deposit"])
 
@@ -18,6 +18,7 @@ class CopyPropagation:
     def __init__(self, writers: ReachingStores, mask: int) -> None:
         self._writers, self._mask = writers, mask
         self._next: dict[Node, Value] = {}
+        self._parts: dict[tuple[Value, int, int], Value] = {}
         self._in_array: dict[int, bool] = {}
         self._accumulators: dict[Node, bool] = {}
 
@@ -32,6 +33,22 @@ class CopyPropagation:
                 break
             value = following
         return value
+
+    def part(self, word: Value, offset: int, size: int) -> Value:
+        """Something whose low bytes are the `size` bytes of a word from `offset` on."""
+        word, schedule = self(word), self._writers.schedule
+        key = word, offset, size
+        if key not in self._parts:
+            if type(word) is Node and word.op == "load":
+                found: Value = Node("load", add(word.args[0], offset), word.args[1], size)
+            elif type(word) is Node and word.op == "choice":
+                found = choice(word.args[0], *[self.part(arm, offset, size) for arm in word.args[1:]])
+            elif type(word) is Node and word.op in ("phi", "exit"):
+                found = field(word, 8 * offset, 8 * size)
+            else:
+                found = schedule.slices.low(schedule.resolve(word), 8 * offset, 8 * size)
+            self._parts[key] = found
+        return self._parts[key]
 
     def _spill(self, node: Node, loaded: Node, stored: Value) -> Value:
         address = (loaded.args[0] if loaded.op == "join" else loaded).args[0] & self._mask

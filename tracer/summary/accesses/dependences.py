@@ -16,16 +16,17 @@ import numpy as np
 from scipy.sparse import csgraph, csr_array
 
 from btdsec.tracer.summary.accesses.copy_propagation import CopyPropagation
-from btdsec.tracer.summary.accesses.reaching_stores import ReachingStores, split_offset
+from btdsec.tracer.summary.accesses.reaching_stores import WORD, ReachingStores, split_offset
 from btdsec.tracer.summary.accesses.schedule import loops_of
 from btdsec.tracer.symbolic.arithmetic import COMPARISONS, REAL
 from btdsec.tracer.symbolic.loops import Loop
+from btdsec.tracer.symbolic.memory import table_behind
 from btdsec.tracer.symbolic.numeric import evaluate
 from btdsec.tracer.symbolic.values import DATA, Linear, Node, Value, free
 
-LINEAR = frozenset(["fadd", "fsub", "fmul", "fneg"])
+LINEAR = frozenset(["fadd", "fsub", "fmul", "fneg", "htof", "ftoh"])
 LOADS = ("load", "fetch")
-_RAW = frozenset([*REAL, *COMPARISONS, *LOADS, "phi", "exit", "iteration", "choice", "bitwise"])
+_RAW = frozenset([*REAL, "htof", "ftoh", *COMPARISONS, *LOADS, "phi", "exit", "iteration", "choice", "bitwise"])
 
 
 @dataclass(eq=False)
@@ -37,6 +38,7 @@ class Access:
     span: range = range(0)
     stores: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
     words: np.ndarray | None = None
+    size: int = WORD  # of its narrowest load
 
 
 class Dependences:
@@ -48,6 +50,7 @@ class Dependences:
         self.nonlinear: dict[Node, int] = {}  # to a store that uses it
         self.access_of: dict[Node, Access] = {}
         self._accesses: dict[tuple, Access] = {}
+        self._tables: dict[Node, list[int]] = {}  # the integers that are loaded from read-only memory, to their users
         self._users: list[int] = []
         self._operands: list[int] = []
         self.live = sorted(position for family in writers.families for position in family.members.tolist())
@@ -66,7 +69,7 @@ class Dependences:
     def operands(self, value: Any) -> list[Any]:
         """Those of a simple value. A load's are those of its address."""
         if type(value) is not Node:
-            return [self.simple(node) for node, _ in value.terms if DATA in node.free]
+            return [self.simple(node) for node, _ in value.terms if DATA in node.free or table_behind(node)]
         op, args = value.op, value.args
         if op in LOADS:
             args = (self.schedule.resolve.address(args[0]),)
@@ -79,7 +82,8 @@ class Dependences:
         return [self.simple(arg) for arg in args if isinstance(arg, int | Node | Linear)]
 
     def roots(self, position: int) -> list[Any]:
-        return [self.simple(self.writers.effect(position))]
+        value, size = self.writers.effect(position), self.writers.stores[position].size
+        return [self.simple(value if size == WORD else self._plain.part(value, 0, size))]
 
     def runs_once(self, value: Any) -> bool:
         """Whether a simple value is the same in every iteration of every loop."""
@@ -106,14 +110,23 @@ class Dependences:
     def accesses(self, reached: np.ndarray) -> list[Access]:
         return [access for access in self._accesses.values() if reached[self.vertices[access]]]
 
+    def constants_read(self, reached: np.ndarray) -> list[range]:
+        """Bounds on the addresses that reached loads read, and that the call never writes."""
+        spans = [access.span for access in self.accesses(reached) if not len(access.stores)]
+        for table in (table for table, users in self._tables.items() if reached[users].any()):
+            base, offset = split_offset(self.schedule.resolve.address(table.args[0]))
+            low, high = self._bounds(base)
+            spans.append(range(start := low + offset & self._mask, start + high - low + table.args[2]))
+        return spans
+
     def words(self, access: Access, reached: np.ndarray | None = None) -> np.ndarray:
-        """The ascending addresses of the words that an access may read, or that its `reached` loads may."""
+        """The ascending addresses of the elements that an access may read, or that its `reached` loads may."""
         if reached is None and access.words is not None:
             return access.words
         pairs = zip(access.loads, access.offsets, strict=True)
         offsets = np.unique([offset for load, offset in pairs if reached is None or reached[self.vertices[load]]])
         bases = np.unique(evaluate(access.base, self.schedule.grid(loops_of(access.base))[0]))
-        words = np.unique(np.add.outer(bases, offsets) & self._mask & -4)
+        words = np.unique(np.add.outer(bases, offsets) & self._mask & -access.size)
         access.words = words if reached is None else access.words
         return words
 
@@ -144,7 +157,11 @@ class Dependences:
             while todo:
                 user, values = todo.pop()
                 for value in values:
-                    if type(value) is int or not varies(value):
+                    if type(value) is int:
+                        continue
+                    if not varies(value):
+                        if table := table_behind(value):
+                            self._tables.setdefault(table, []).append(user)
                         continue
                     vertex = vertices.get(value)
                     if vertex is None:
@@ -160,7 +177,7 @@ class Dependences:
                     operands.append(vertex)
 
     def _is_nonlinear(self, value: Any) -> bool:
-        if type(value) is not Node or value.op in ("phi", "exit", "iteration"):
+        if type(value) is not Node or value.op in ("phi", "exit", "iteration", "mul", "zext", "sext"):
             return False
         return value.op not in ("choice", "select") or DATA in free(self.schedule.resolve(value.args[0]))
 
@@ -179,6 +196,7 @@ class Dependences:
             self.vertices[access] = len(self.vertices)
         access.loads.append(load)
         access.offsets.append(offset)
+        access.size = min(access.size, load.args[2])
         self.access_of[load] = access
         self._users.append(vertex)
         self._operands.append(self.vertices[access])
@@ -200,21 +218,35 @@ class Dependences:
         for family in writers.families:
             if family.span[0] <= family.span[1]:
                 lows[family.members] = family.span[0] - family.offsets.min() + family.offsets
-                highs[family.members] = family.span[1] - family.offsets.max() + family.offsets + 4
+                highs[family.members] = family.span[1] - family.offsets.max() + family.offsets + family.size
         straight = []
         for access in self._accesses.values():
             low, high = self._bounds(access.base)
             start = low + min(access.offsets) & self._mask
-            access.span = range(start, start + high - low + max(access.offsets) - min(access.offsets) + 4)
+            access.span = range(
+                start,
+                start
+                + high
+                - low
+                + max(access.offsets)
+                - min(access.offsets)
+                + max(load.args[2] for load in access.loads),
+            )
             if access.nest is None:
                 straight.append(access)
             else:
                 overlapping = (lows < access.span.stop) & (highs > access.span.start)
                 access.stores = np.flatnonzero(overlapping & (writers.times < self.period(access)[1]))
         # Outside loops, a load has one writer. These are found together, as unrolled code has many.
-        rows = np.array([(access.span.start, self.period(access)[0]) for access in straight], np.int64).reshape(-1, 2)
-        for access, store in zip(straight, writers.find(*rows.T)[0][:, None], strict=True):
+        whole = [access for access in straight if access.size == WORD and writers.has_only_words]
+        rows = np.array([(access.span.start, self.period(access)[0]) for access in whole], np.int64).reshape(-1, 2)
+        for access, store in zip(whole, writers.find(*rows.T)[0][:, None], strict=True):
             access.stores = store[store >= 0]
+        if rest := list(set(straight).difference(whole)):
+            rows = np.array([(at, self.period(access)[0]) for access in rest for at in access.span], np.int64)
+            ends = np.cumsum([len(access.span) for access in rest])
+            for access, found in zip(rest, np.split(writers.find(*rows.T, 1)[0], ends), strict=False):
+                access.stores = np.unique(found[found >= 0])
         for access in self._accesses.values():
             self._users += [self.vertices[access]] * len(access.stores)
             self._operands += access.stores.tolist()

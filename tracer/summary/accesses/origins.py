@@ -14,24 +14,33 @@ from btdsec.tracer.errors import BtdsecError
 from btdsec.tracer.memory import Spans
 from btdsec.tracer.program import Unknown
 from btdsec.tracer.summary.accesses.dependences import Dependences
-from btdsec.tracer.summary.accesses.reaching_stores import ReachingStores
+from btdsec.tracer.summary.accesses.reaching_stores import WORD, ReachingStores
 from btdsec.tracer.symbolic.machine import Machine
 from btdsec.tracer.symbolic.memory import Memory
-from btdsec.tracer.symbolic.values import DATA, Node, free, integer
+from btdsec.tracer.symbolic.values import Node, integer
 
 
 def stale_spills(machine: Machine, writers: ReachingStores) -> set[tuple[int, int]]:
-    """The instructions, with their words, that took a tracked integer which a loop had since overwritten."""
-    schedule, in_array, rows, keys = writers.schedule, cache(writers.in_array), [], []
+    """The instructions, with their words, that took an integer which a loop had since overwritten."""
+    schedule, in_array, rows, keys, tracked = writers.schedule, cache(writers.in_array), [], [], []
+    indexed_in, stale = cache(writers.is_indexed_in), set()
     for at, slot, site, value in machine.tracked:
-        is_integer = type(value) is not Node or value.op != "spill" or value.reading is not None
-        if is_integer and in_array(slot & -4) and DATA not in free(schedule.resolve(value)):
+        op = value.op if type(value) is Node else None
+        is_untracked = op == "load" or (op == "join" and value.args[0].op == "load")
+        is_integer = not (is_untracked or op == "spill") or value.reading is not None
+        if is_integer and (is_untracked or in_array(slot & -4)):
             last = sum((schedule.trips[loop] - 1) * schedule.period[loop] for loop in site.nest)
             rows += [(slot & -4, schedule.time(site.tick) + clock) for clock in (0, last)]
             keys += [(at, slot)] * 2
+            tracked += [not is_untracked] * 2
+            if site.loop and in_array(slot & -4) and indexed_in(site.loop, slot & -4):  # a lane at a time, perhaps
+                stale.add((at, slot))
     stores = writers.find(*np.array(rows, np.int64).reshape(-1, 2).T)[0].tolist()
-    pairs = zip(keys, stores, strict=True)
-    return {key for key, store in pairs if store >= 0 and writers.families[writers.family_of[store]].base != 0}
+    return stale | {
+        key
+        for key, store, is_tracked in zip(keys, stores, tracked, strict=True)
+        if store >= 0 and not (is_tracked and writers.families[writers.family_of[store]].base == 0)
+    }
 
 
 def left_changed(writers: ReachingStores, memory: Memory, carried: Spans, addresses: np.ndarray) -> np.ndarray:
@@ -55,7 +64,10 @@ def first_unknown(unknowns: tuple[Unknown, ...], addresses: np.ndarray) -> Btdse
 def read_from_outside(
     graph: Dependences, reached: np.ndarray, spans: Spans, *, before_loop: bool = False
 ) -> np.ndarray:
-    """The words among `spans` that reached loads read, and that are unwritten when their loop ends, or else begins."""
+    """The words among `spans` that reached loads read, and that are unwritten when their loop ends, or else begins.
+
+    Narrow integers always count from the end, as a loop fills its own scratch with them.
+    """
     found = [np.zeros(0, np.int64)]
     for access in graph.accesses(reached):
         if spans.overlaps(access.span):
@@ -63,7 +75,12 @@ def read_from_outside(
             addresses = addresses[spans.holds(addresses)]
             found.append(
                 addresses[
-                    graph.writers.find(addresses, np.full(len(addresses), graph.period(access)[not before_loop]))[0] < 0
+                    graph.writers.find(
+                        addresses,
+                        np.full(len(addresses), graph.period(access)[not before_loop or access.size < WORD]),
+                        access.size,
+                    )[0]
+                    < 0
                 ]
             )
     return np.unique(np.concatenate(found))

@@ -171,6 +171,7 @@ class ReachingStores:
         self._spans = np.array([family.span for family in self.families], np.int64).reshape(-1, 2)
         sizes = np.array([family.size for family in self.families], np.int64)
         self._spans[:, 1] += np.where(self._spans[:, 0] <= self._spans[:, 1], sizes - 1, 0)  # to their last bytes
+        self.has_only_words = bool((sizes == WORD).all())
         self._beginnings = np.array([family.times[0] for family in self.families], np.int64)
         self._bounds = np.sort(self._spans, 0).T
         # The machine tracks a spill only through aligned stores at constant addresses.
@@ -195,6 +196,14 @@ class ReachingStores:
     def in_array(self, address: int) -> bool:
         """Whether the word at this address may be hit by a store that the tracking of spills would miss."""
         return bool(((self._arrays[:, 0] < address + WORD) & (address <= self._arrays[:, 1])).any())
+
+    def is_indexed_in(self, loop: Loop, address: int) -> bool:
+        """Whether a store in the loop's own body, at an address that varies, ever hits the word at this one."""
+        for family in (family for family in self.families if family.loop is loop and family.base != 0):
+            clocks = family.candidates(np.array([address]))[2]
+            if holds(family.conditions, self.schedule.counters(loop, clocks), clocks.shape).any():
+                return True
+        return False
 
     def find(self, addresses: np.ndarray, before: np.ndarray, size: int = WORD) -> tuple[np.ndarray, np.ndarray]:
         """The position of the last store to any of the `size` bytes at each address, or -1, and when it ran.
@@ -233,11 +242,13 @@ class ReachingStores:
             waiting = [again for search in waiting if (again := self._advance(store, time, search, width))]
         return store, time
 
-    def find_all(self, addresses: np.ndarray, until: int) -> tuple[np.ndarray, np.ndarray]:
+    def find_all(self, addresses: np.ndarray, until: int, size: int = WORD) -> tuple[np.ndarray, np.ndarray]:
         """`find`, for the ascending words of a whole tensor at one time.
 
         Where it can, it lets each store mark its own addresses, which needs no sorting and no search.
         """
+        if size != WORD:
+            return self.find(addresses, np.full(len(addresses), until), size)
         start, count = int(addresses[0]), int(addresses[-1] - addresses[0]) // WORD + 1
         near = (self._spans[:, 0] < start + WORD * count) & (self._spans[:, 1] >= start) & (self._beginnings < until)
         store, time = np.full(count + 1, -1), np.full(count + 1, -1)  # the last is for all that lies outside

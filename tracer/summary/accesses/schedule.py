@@ -14,6 +14,7 @@ from btdsec.tracer.summary.interpreting.interpreter import Interpreter
 from btdsec.tracer.symbolic.guards import Guard, as_value
 from btdsec.tracer.symbolic.loops import Loop, Resolver
 from btdsec.tracer.symbolic.numeric import NEVER, Environment, evaluate
+from btdsec.tracer.symbolic.slices import Slices
 from btdsec.tracer.symbolic.values import DATA, Value, apply, free, negation
 
 MAX_GRID = 1 << 28  # iterations that one address or guard may depend on
@@ -38,7 +39,8 @@ class Schedule:
     def __init__(self, interpreter: Interpreter) -> None:
         machine = interpreter.machine
         self._where, self._guards = interpreter.where, machine.guards
-        self.resolve = Resolver(machine.memory.address_bits)
+        self.slices = Slices()
+        self.resolve = Resolver(machine.memory.address_bits, self.slices)
         self.trips: dict[Loop, int] = {}
         self.period: dict[Loop, int] = {}
         self._conditions: dict[tuple[Loop | None, Guard], tuple[Value, ...]] = {}

@@ -9,8 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from btdsec.tracer.summary.accesses.copy_propagation import CopyPropagation
-from btdsec.tracer.summary.accesses.reaching_stores import Family, ReachingStores
+from btdsec.tracer.summary.accesses.dependences import LOADS, varies
+from btdsec.tracer.summary.accesses.reaching_stores import WORD, Family, ReachingStores
 from btdsec.tracer.summary.accesses.schedule import loops_of
+from btdsec.tracer.symbolic.arithmetic import COMPARISONS, INTEGER, REAL
 from btdsec.tracer.symbolic.guards import Guard
 from btdsec.tracer.symbolic.loops import Loop
 from btdsec.tracer.symbolic.memory import Site
@@ -29,6 +31,7 @@ class Source:
     stores: frozenset[int]
     fixed: bool  # its address is a constant, and so are its writers', as with a spill
     inside: bool  # its own loop nest writes there too
+    size: int  # bytes
 
 
 class Inflow(NamedTuple):
@@ -52,8 +55,9 @@ class Dataflow:
     ) -> None:
         self.writers, self._schedule, self._plain, self._inputs = writers, writers.schedule, plain, inputs
         self._guards = {load.args[1].tick: guard for load, guard in loads}
-        self._sources: dict[int, Source] = {}
+        self._sources: dict[tuple[Value, int, int], Source] = {}
         self._iterations: dict[tuple, Environment] = {}
+        self._floats: dict[int, bool] = {}
         self._flows: dict[int, Inflow] = {}
         self._dependent: dict[int, int] = {}
 
@@ -84,7 +88,7 @@ class Dataflow:
 
     def _source(self, load: Node) -> Source:
         address, site, size = load.args
-        if site.tick not in self._sources:
+        if (key := (address, site.tick, size)) not in self._sources:
             # An unrolled layer has a store for each element, and a sample of what a loop reads would miss some.
             for every_address in (False, True):
                 addresses, times = self._executions(address, site, every_address=every_address)
@@ -95,25 +99,78 @@ class Dataflow:
             inside = bool((written > self.period(site)[0]).any())
             varies = any(((addresses >= span.start) & (addresses < span.stop)).any() for span in self._inputs)
             fixed = isinstance(self._schedule.resolve(address), int) and all(self.family(s).base == 0 for s in stores)
-            self._sources[site.tick] = Source(varies, frozenset(stores), fixed, inside)
-        return self._sources[site.tick]
+            self._sources[key] = Source(varies, frozenset(stores), fixed, inside, size)
+        return self._sources[key]
+
+    def _simple(self, value: Value) -> Value:
+        """Past copies; and an integer with its packed lanes taken apart, or nothing if only counters make it."""
+        value = self._plain(value)
+        if type(value) is Linear or (type(value) is Node and value.reading is value and value.op in INTEGER):
+            value = self._plain(self._schedule.resolve(value))
+            return value if varies(value) else 0
+        return value
+
+    def _bare(self, value: Value) -> Value:
+        value = self._simple(value)
+        return self._bare(value.args[0]) if type(value) is Node and value.op in ("zext", "sext") else value
+
+    def width(self, store: int) -> int:
+        """The bytes of each element in what a store writes, as far as its own code shows."""
+        if self.holds_floats(store):
+            return WORD
+        own = self.writers.stores[store]
+        value = own.value
+        while type(value) is Node and value.op in ("spill", "choice", "join"):
+            value = value.args[value.op != "join"]
+        if type(value) is Node and value.op == "deposit":
+            return min(own.size, value.args[3] // 8)
+        copied = self.flow(store).sources[0].stores if self.flow(store).copies else ()
+        return min([own.size, *[self.width(other) for other in copied if other < store and self.varies(other)]])
+
+    def holds_floats(self, store: int) -> bool:
+        """Whether a float32 reaches a store's value without a conversion. Shuffles move even those byte by byte."""
+        if store not in self._floats:
+            self._floats[store] = False
+            self._floats[store] = self._reaches_float(self.writers.stores[store].value)
+        return self._floats[store]
+
+    def _reaches_float(self, value: Value) -> bool:
+        seen, todo = set(), [value]
+        while todo:
+            node = self._simple(todo.pop())
+            todo += [term for term, _ in node.terms] if isinstance(node, Linear) else []
+            if not isinstance(node, Node) or node in seen or node.op in ("ftoi", "ftoh", *COMPARISONS):
+                continue
+            seen.add(node)
+            if node.op in REAL or node.op in ("itof", "htof"):
+                return True
+            if node.op in LOADS:
+                source = self._source(node)
+                if (source.varies and self._inputs[0].step == WORD) or any(map(self.holds_floats, source.stores)):
+                    return True
+            elif node.op == "phi":
+                todo += [node.args[2], node.args[0].following(node)]
+            else:
+                todo += [arg for arg in node.args[node.op in ("choice", "select") :] if isinstance(arg, Node | Linear)]
+        return False
 
     def _loads(self, todo: list[Value]) -> tuple[list[Node], bool]:
         """The loads that flow into some values, and whether a loop accumulates them."""
         loads, accumulates, seen = [], False, set()
         while todo:
-            node = self._plain(todo.pop())
+            node = self._simple(todo.pop())
             if isinstance(node, Linear):
                 todo += [term for term, _ in node.terms]
             if not isinstance(node, Node) or node in seen:
                 continue
             seen.add(node)
-            if node.op in ("load", "fetch"):
+            if node.op in LOADS:
                 loads.append(node)
             elif node.op == "phi":
-                following = self._plain(node.args[0].following(node))
+                following = self._bare(node.args[0].following(node))
                 todo += [node.args[2], following]
-                accumulates |= isinstance(following, Node) and following.op not in ("load", "zext", "sext")
+                accumulates |= DATA in free(following) and not (isinstance(following, Node) and following.op in LOADS)
+                accumulates |= isinstance(following, Node) and following.op == "phi"
             elif DATA in node.free or node.op in ("choice", "select") or any(v.op == "phi" for v in node.free):
                 todo += [arg for arg in node.args[node.op in ("choice", "select") :] if isinstance(arg, Node | Linear)]
         return loads, accumulates
@@ -121,9 +178,10 @@ class Dataflow:
     def flow(self, store: int) -> Inflow:
         if store not in self._flows:
             own = self.writers.stores[store]
-            loads, accumulates = self._loads([own.value])
+            value = own.value if own.size == WORD else self._plain.part(own.value, 0, own.size)
+            loads, accumulates = self._loads([value])
             distinct = {self._schedule.resolve.address(load.args[0]): self._source(load) for load in loads}
-            copies = loads == [self._plain(own.value)]
+            copies = loads == [self._bare(value)]
             if not loads:  # the zero of a ReLU that is written as a branch
                 guards = self._schedule.data_guards(own.site.loop, own.guard)
                 loads = self._loads([test for guard in guards for test in _tests(guard)])[0]

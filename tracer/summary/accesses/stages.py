@@ -16,8 +16,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from btdsec.tracer.summary.accesses.reaching_stores import WORD
 from btdsec.tracer.summary.accesses.sources import Dataflow
-from btdsec.tracer.symbolic.arithmetic import FLOAT_SIZE
 from btdsec.tracer.symbolic.loops import Loop
 
 MAX_PADDING = 1 << 14  # constants between two rows or channels of a tensor
@@ -30,6 +30,7 @@ class Stage:
     time: int  # by which it is complete
     stores: np.ndarray  # the positions of those that wrote it last
     address: int  # of the code that finishes it
+    size: int  # of an element, in bytes
 
 
 class _Span(NamedTuple):
@@ -45,10 +46,11 @@ class Stages:
         # Those that a loop reads or writes as an array. The others may be spills, and make no tensor alone.
         self._arrays: set[int] = set()
         self._readers: defaultdict[int, set[Loop | None]] = defaultdict(set)  # for each store, the nests that read it
+        self._read_as: dict[int, int] = {}  # for each store, the narrowest load that reads it
         self._copiers: set[Loop | None] = set()  # the nests that only copy a tensor
 
     def find(self, outputs: list[range]) -> list[Stage]:
-        """In the order in which they are finished; the outputs come last."""
+        """In the order in which they are finished; the outputs, whose steps are their elements' sizes, come last."""
         last = [self._stage(span) for span in outputs]
         seen: set[tuple[int, bool]] = set()
         for store in [store for stage in last for store in stage.stores.tolist()]:
@@ -90,8 +92,11 @@ class Stages:
         whole = whole or self._reduces(store)
         for source in dict.fromkeys(self._data.flow(store).sources):
             for other in [other for other in source.stores if self._data.varies(other)]:
-                if whole and not source.inside:
+                # Levels are a tensor whoever reads them, as nothing fuses a rounding away.
+                if (whole or (source.size == 1 and not self._data.holds_floats(other))) and not source.inside:
                     self._elements.add(other)
+                    if source.size < WORD and not self._data.holds_floats(other):
+                        self._read_as[other] = min(source.size, self._read_as.get(other, source.size))
                     self._arrays.update([] if source.fixed else [other])
                     self._readers[other].add(self._data.nest(store))
                 self._visit(other, whole and (source.inside or source.fixed), seen)
@@ -124,9 +129,12 @@ class Stages:
         stages = []
         for run in joined:
             starts, ends = zip(*[self._period(span.store) for span in run], strict=True)
-            extent = range(run[0].start, max(span.stop for span in run))
+            extent = range(run[0].start, max(span.stop for span in run), min(self._width(span.store) for span in run))
             stages.append(self._stage(extent, range(min(starts), max(ends) + 1)))
         return sorted([stage for stage in stages if len(stage.addresses)], key=lambda stage: stage.time)
+
+    def _width(self, store: int) -> int:
+        return min(self._data.width(store), self._read_as.get(store, WORD))
 
     def _period(self, store: int) -> tuple[int, int]:
         return self._data.period(self._writers.stores[store].site)
@@ -135,7 +143,7 @@ class Stages:
         family = self._data.family(store)
         offset, (low, high) = family.offsets[family.members == store][0], family.span
         return _Span(
-            int(low - family.offsets.min() + offset), int(high - family.offsets.max() + offset) + FLOAT_SIZE, store
+            int(low - family.offsets.min() + offset), int(high - family.offsets.max() + offset) + family.size, store
         )
 
     def _touching(self, spans: list[_Span]) -> list[list[_Span]]:
@@ -144,7 +152,8 @@ class Stages:
             before = runs[-1][-1].store
             apart = span.start >= reach and self._copied_apart(before, span.store)
             if apart or (
-                span.start > reach and not self._is_padding(range(reach, span.start, FLOAT_SIZE), before, span.store)
+                span.start > reach
+                and not self._is_padding(range(reach, span.start, self._width(before)), before, span.store)
             ):
                 runs.append([])
             runs[-1].append(span)
@@ -159,7 +168,9 @@ class Stages:
     def _is_padding(self, gap: range, before: int, store: int) -> bool:
         if len(gap) > MAX_PADDING or self._data.nest(before) is not self._data.nest(store):
             return False
-        writers = np.unique(self._writers.find(np.array(gap), np.full(len(gap), self._period(store)[1]))[0]).tolist()
+        writers = np.unique(
+            self._writers.find(np.array(gap), np.full(len(gap), self._period(store)[1]), gap.step)[0]
+        ).tolist()
         return all(writer >= 0 and not self._data.varies(writer) for writer in writers)
 
     def _continues(self, first: list[_Span], second: list[_Span]) -> bool:
@@ -174,12 +185,14 @@ class Stages:
     def _stage(self, span: range, during: range | None = None) -> Stage:
         """With no time given it is an output, which owns all of its span."""
         addresses, time = (
-            np.arange(span.start, span.stop, FLOAT_SIZE),
+            np.arange(span.start, span.stop, span.step),
             during.stop if during else self._writers.schedule.end,
         )
-        writers, times = self._writers.find_all(addresses, time)
+        writers, times = self._writers.find_all(addresses, time, span.step)
         stores = np.unique(writers[(writers >= 0) & (times >= (during.start if during else 0))])
         if during:
             stores = stores[[self._data.varies(store) for store in stores.tolist()]]
             addresses = addresses[np.isin(writers, stores)]
-        return Stage(addresses, time, stores, next((nest.address for s in stores if (nest := self._data.nest(s))), 0))
+        return Stage(
+            addresses, time, stores, next((nest.address for s in stores if (nest := self._data.nest(s))), 0), span.step
+        )

@@ -46,6 +46,7 @@ class Variants:
         graph: Dependences,
         constants: Memory,
         addresses: np.ndarray,
+        size: int,
         until: int,
         cuts: np.ndarray | None,
         *,
@@ -64,7 +65,7 @@ class Variants:
         self._sources: dict[tuple[Node, frozenset[Loop], bool], tuple[np.ndarray, np.ndarray]] = {}
         self._carrying: dict[Hashable, set[Loop]] = {}
 
-        self.last, times = self._writers.find_all(addresses, until)
+        self.last, times = self._writers.find_all(addresses, until, size)
         finals = np.flatnonzero(np.bincount(self.last + 1)[1:]).tolist()
         self.reached = graph.reached(finals, self._cuts)
         self.motifs = {node: self._motif(node) for node in graph.nonlinear if self.reached[graph.vertices[node]]}
@@ -264,7 +265,7 @@ class Variants:
             if type(held) is int and not (held and len(inside)):
                 return held
             if not len(inside):
-                position = np.searchsorted(self._graph.words(access), self._address(load, self._env) & -4)
+                position = np.searchsorted(self._graph.words(access), self._address(load, self._env) & -access.size)
                 return _squeezed(np.asarray(held.take(position, mode="clip")))
         # Which store it reads can change with the loops that move an address or decide a guard. Of the others, the
         # first and the last iteration stand for all, unless what is stored changes along them.
@@ -286,7 +287,9 @@ class Variants:
 
     def _before_nest(self, access: Access) -> Any:
         addresses = self._graph.words(access)
-        return self._written(*self._writers.find(addresses, np.full(len(addresses), self._graph.period(access)[0])))
+        return self._written(
+            *self._writers.find(addresses, np.full(len(addresses), self._graph.period(access)[0]), access.size)
+        )
 
     def _executions(self, load: Node, whole: set[Loop], *, thinned: bool = False) -> tuple[Any, set[Loop]]:
         """A load's variants, and the loops around it along which those of its writers change.
@@ -330,7 +333,7 @@ class Variants:
         site, schedule = load.args[1], self._schedule
         clock = sum(env[loop.counter] * schedule.period[loop] for loop in site.nest)
         addresses = np.broadcast_to(self._address(load, env), shape).ravel()
-        stores, times = self._writers.find(addresses, np.ravel(clock) + schedule.time(site.tick))
+        stores, times = self._writers.find(addresses, np.ravel(clock) + schedule.time(site.tick), load.args[2])
         runs = holds(schedule.conditions(site.loop, True), env, shape)
         return np.where(runs, stores.reshape(shape), -1), times.reshape(shape)
 

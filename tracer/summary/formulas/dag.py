@@ -35,7 +35,7 @@ class Builder:
         self._links: list[tuple[np.ndarray, np.ndarray]] = []
 
     def add(self, code: int, count: int, *columns: np.ndarray | int) -> np.ndarray:
-        """A constant's one column is its bits; a read's columns are its address and size."""
+        """A constant's columns are its bits, and perhaps one more than its address; a read's its address and size."""
         start, self.size = self.size, self.size + count
         self._chunks.append((code, start, self.size, columns))
         return np.arange(start, self.size)
@@ -59,13 +59,15 @@ class Dag:
         self.code, self.args, self.roots, self._constants = code, args, roots, constants
         leaf = code <= UNKNOWN
         self.payload = np.where(leaf, args[0], 0)  # a constant's bits, or a read's address
-        self.origin = np.full(len(code), -1)  # where in memory a constant was read
+        self.origin = np.where(code == CONSTANT, args[1], 0) - 1  # where in memory a constant was read
+        self.size = np.where(code == READ, args[1], 0).astype(np.int8)  # of a read
         reads = np.flatnonzero(code == READ)
         sizes = args[1, reads]
         for size in np.flatnonzero(np.bincount(sizes)):
             self._read(reads[sizes == size], int(size))
         args[:, leaf] = 0
         self._skip_links()
+        self._has_halves = bool((code == CODES["htof"]).any())
         # Sums of padding's zeros are long chains. They are left to be collapsed, unless an address needs them.
         sums_until = MAX_FOLDING_DEPTH if (code == GATHER).any() else 1
         for depth in range(MAX_FOLDING_DEPTH):
@@ -94,15 +96,45 @@ class Dag:
         kinds = code[rows]
         for kind in np.unique(kinds):
             self._compute(int(kind), rows[kinds == kind])
-        return self._drop_masks(fixed) or len(rows) > 0
+        return (self._drop_masks(fixed) | (self._has_halves and self._drop_halves())) or len(rows) > 0
+
+    def _drop_halves(self) -> bool:
+        """Float16 is followed as float32, without its roundings. A read of one stands for its value."""
+        rows = np.flatnonzero(self.code == CODES["htof"])
+        code, args, inner = self.code, self.args, self.args[0, rows]
+        extended = np.isin(code[inner], [CODES["zext"], CODES["sext"]]) & (self.payload[args[1, inner]] >= 16)
+        args[0, rows[extended]] = args[0, inner[extended]]
+        rounded, read = code[inner] == CODES["ftoh"], (code[inner] == READ) & (self.size[inner] == 2)
+        code[rows[rounded | read]] = LINK
+        args[0, rows[rounded]] = args[0, inner[rounded]]
+        chosen = code[inner] == CODES["select"]
+        arms = self._appended(CODES["htof"], args[1:, inner[chosen]].ravel()).reshape(2, -1)
+        self.code[rows[chosen]], self.args[:, rows[chosen]] = CODES["select"], [args[0, inner[chosen]], *arms]
+        self._skip_links()
+        return bool((extended | rounded | read | chosen).any())
+
+    def _appended(self, code: int, operands: np.ndarray) -> np.ndarray:
+        """New rows, each with one operand."""
+        start, count = len(self.code), len(operands)
+        if count:
+            self.code, self.origin = (
+                np.append(self.code, np.full(count, code, np.int8)),
+                np.append(self.origin, [-1] * count),
+            )
+            self.payload, self.size = np.pad(self.payload, (0, count)), np.pad(self.size, (0, count))
+            self.args = np.pad(self.args, ((0, 0), (0, count)))
+            self.args[0, start:] = operands
+        return np.arange(start, start + count)
 
     def _compute(self, kind: int, rows: np.ndarray) -> None:
-        operands = [self.payload[column] for column in self.args[:, rows] if column[0]]
+        operands = [self.payload[column] for column in self.args[:, rows] if column.any()]
         self.origin[rows] = self.origin[self.args[:, rows]].max(0)
         self.args[:, rows] = 0
         if kind == GATHER:
             self.code[rows], self.payload[rows] = READ, operands[0] & self._constants.mask
-            self._read(rows, 4)
+            self.size[rows] = np.where(operands[1], operands[1], 4) if len(operands) > 1 else 4
+            for size in np.unique(self.size[rows]).tolist():
+                self._read(rows[self.size[rows] == size], size)
         else:
             self.code[rows], self.payload[rows] = CONSTANT, compute(NAMES[kind], *operands)
 

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,7 @@ _TESTS = ("select", "itof", "and", "fmax", "fmin")
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Term:
-    op: str  # from `arithmetic`; or "shared" for a sum with other users, "gather" for a load, or "unknown"
+    op: str  # from `arithmetic` or `levels`; or "shared" for a sum with other users, "gather" for a load, or "unknown"
     args: tuple[Formula, ...]
     kind: int
     anchor: int
@@ -74,10 +74,23 @@ def _ascending(addresses: np.ndarray, weights: np.ndarray, origins: np.ndarray) 
     return addresses[starts[kept]], weights[kept], origins[starts[kept]]
 
 
+class Levels(NamedTuple):
+    """A quantised tensor: its addresses, the bytes of an element, and the range of their values."""
+
+    start: int
+    stop: int
+    size: int
+    low: int
+    high: int
+
+
 class Formulas:
     """Makes formulas, each once. `bounds` are the addresses at which one tensor ends and another begins."""
 
-    def __init__(self, bounds: Iterable[int]) -> None:
+    def __init__(self, bounds: Iterable[int], levels: Iterable[Levels] = (), *, has_halves: bool = False) -> None:
+        self.levels, self.has_halves = tuple(levels), has_halves
+        self.zero_points: set[int] = set()  # what sums were seen to take from those before they weigh them
+        self.fitter: Any = None  # it keeps what has been found out about integer code
         self.bounds = np.array(sorted(bounds), np.int64)
         self._bounds = self.bounds.tolist()
         self.multiplied_out: dict[frozenset[Formula], dict[Formula, Formula]] = {}  # what `sharing` has rebuilt
@@ -98,6 +111,24 @@ class Formulas:
 
     def number(self, value: float) -> Formula:
         return self.constant(int(to_bits(value)))
+
+    def whole(self, number: int) -> Formula:
+        """A constant with all its digits, which float32 may lack."""
+        rounded = self.number(number)
+        return (
+            rounded
+            if rounded.bias == number
+            else self._known.setdefault(("whole", number), replace(rounded, bias=float(number)))
+        )
+
+    def combined(self, bias: float, parts: Iterable[tuple[Formula, float]]) -> Formula:
+        """A weighted sum of formulas, multiplied out."""
+        terms, columns = [], [(NO_ADDRESSES, NO_WEIGHTS, NO_ADDRESSES)]
+        for part, weight in parts:
+            bias += weight * part.bias
+            terms += [(term, weight * own) for term, own in part.terms]
+            columns.append((part.addresses, weight * part.weights, part.origins))
+        return self.sum(float(bias), terms, *[np.concatenate(column) for column in zip(*columns, strict=True)])
 
     def read(self, address: int) -> Formula:
         if address not in self._reads:
@@ -120,7 +151,7 @@ class Formulas:
             merged = {term: weight for term, weight in merged.items() if weight}
         if len(addresses) > 1:
             addresses, weights, origins = _ascending(addresses, weights, origins)
-        if centred := self._centred(addresses, weights):
+        if not self.levels and (centred := self._centred(addresses, weights)):
             total, weight, addresses, weights, origins = *centred, _NOWHERE
             merged[total] = merged.get(total, 0) + weight
         if not merged and not len(addresses):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from btdsec.tracer.summary.formulas.dag import CONSTANT, NAMES, READ, UNKNOWN, Dag
@@ -9,11 +11,15 @@ from btdsec.tracer.summary.formulas.formula import Formula, Formulas, Term
 from btdsec.tracer.summary.formulas.identities import idle_operand, simplified
 from btdsec.tracer.summary.formulas.sums import Sums
 
+LOWEST, LOWEST_HALF = 0xFF7F_FFFF, 0xC77F_E000  # as float32. A maximum starts from the one of its type
+
 
 class FormulaReader:
     def __init__(self, dag: Dag, sums: Sums, make: Formulas) -> None:
         self._dag, self._sums, self._make = dag, sums, make
         self._done: dict[int, Formula] = {}
+        # The float that a conversion makes of a level. None for any other row.
+        self.converted: Callable[[int], Formula | None] = lambda row: None
 
     def formula(self, row: int) -> Formula:
         if row not in self._done:
@@ -23,11 +29,14 @@ class FormulaReader:
     def _other(self, row: int) -> Formula:
         dag, make, code = self._dag, self._make, self._dag.code[row]
         if code == CONSTANT:
-            return make.constant(int(dag.payload[row]))
+            bits = int(dag.payload[row])
+            return make.constant(LOWEST if make.has_halves and bits & 0xFFFF_FFFF == LOWEST_HALF else bits)
         if code == READ:
             return make.read(int(dag.payload[row]))
         if code == UNKNOWN:
             return make.of("unknown")
+        if NAMES[code] in ("itof", "or") and (level := self.converted(row)):
+            return level
         operands, todo = [], dag.args[::-1, row].tolist()
         while todo:
             operand = todo.pop()
@@ -46,18 +55,20 @@ class FormulaReader:
         rows, weights, bias = sums.terms[span], sums.weights[span], float(sums.bias[row])
         reads = self._dag.code[rows] == READ
         terms, late = [], []
-        for other, weight in zip(rows[~reads].tolist(), weights[~reads].tolist(), strict=True):
+        others = (column[~reads].tolist() for column in (rows, weights, sums.origins[span]))
+        for other, weight, origin in zip(*others, strict=True):
             inner = self.formula(other)
             if inner.bits is not None:
                 bias += weight * inner.bias
-            elif (
-                not sums.linear[other]
-                and len(inner.addresses) == 1
-                and inner.weights[0] == 1
-                and not inner.bias
-                and not inner.terms
-            ):
-                late.append((inner.anchor, weight, -1))  # a read that an identity has uncovered
+            elif not sums.linear[other] and len(inner.addresses) == 1 and not inner.terms:
+                # A read that an identity has uncovered, or a level less its zero point.
+                late.append((inner.anchor, weight * inner.weights[0], origin))
+                bias += weight * inner.bias
+                make.zero_points.update([int(-inner.bias)] * bool(make.levels))
+            elif NAMES[self._dag.code[other]] == "or" and inner.bias >= 1 << 22:  # the large float is taken away again
+                terms += [(term, weight * own) for term, own in inner.terms]
+                late += [(at, weight * own, origin) for at, own in zip(inner.addresses, inner.weights, strict=True)]
+                bias += weight * inner.bias
             else:
                 terms += make.as_terms(inner, weight)
                 if not weight:

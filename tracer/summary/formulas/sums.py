@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -16,12 +17,23 @@ class Sums:
     """Row r, if linear, is `bias[r] + sum(weights[k] * row terms[k])` over `starts[r] <= k < starts[r + 1]`."""
 
     linear: np.ndarray
-    uses: np.ndarray
+    head: np.ndarray  # for each row, the sum that it has become a part of, or itself
     bias: np.ndarray
     starts: np.ndarray
     terms: np.ndarray
     weights: np.ndarray
     origins: np.ndarray  # where in memory the constant that multiplies each term was read, or -1
+
+
+class Edges(NamedTuple):
+    """The operands of linear operations, as columns."""
+
+    user: np.ndarray
+    operand: np.ndarray
+    weight: np.ndarray
+    origin: np.ndarray  # of the weight
+    fixed: np.ndarray  # whether the operand is a constant
+    addend: np.ndarray  # its value, if so
 
 
 def _edges(dag: Dag, live: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -51,9 +63,22 @@ def _edges(dag: Dag, live: np.ndarray) -> tuple[np.ndarray, ...]:
 
 def collapse(dag: Dag, *, expand: bool) -> Sums:
     """A sum that is used twice stays a term of its users, unless `expand` multiplies it out."""
-    size, live = len(dag.code), dag.live()
-    uses = np.bincount(np.concatenate([dag.args[:, live].ravel(), dag.roots]), minlength=size)
+    live = dag.live()
     user, operand, weight, origin = _edges(dag, live)
+    fixed = dag.code[operand] == CONSTANT
+    addends = np.zeros(len(user))
+    addends[fixed] = to_float(dag.payload[operand[fixed]])
+    sums = summed(uses_of(dag, live), Edges(user, operand, weight, origin, fixed, addends))
+    return _expanded(dag, live, sums) if expand else sums
+
+
+def uses_of(dag: Dag, live: np.ndarray) -> np.ndarray:
+    return np.bincount(np.concatenate([dag.args[:, live].ravel(), dag.roots]), minlength=len(dag.code))
+
+
+def summed(uses: np.ndarray, edges: Edges) -> Sums:
+    """Each tree of edges as one sum."""
+    size, (user, operand, weight, origin, fixed, addends) = len(uses), edges
     linear = np.zeros(size, bool)
     linear[user] = True
     inner = linear[operand] & (uses[operand] == 1)
@@ -64,13 +89,11 @@ def collapse(dag: Dag, *, expand: bool) -> Sums:
         above = head[moving]
         gain[moving], head[moving] = gain[moving] * gain[above], head[above]
     user, weight = head[user], weight * gain[user]
-    fixed = dag.code[operand] == CONSTANT
-    bias = np.bincount(user[fixed], weight[fixed] * to_float(dag.payload[operand[fixed]]), size)
+    bias = np.bincount(user[fixed], weight[fixed] * addends[fixed], size)
     kept = np.flatnonzero(~inner & ~fixed)
     kept = kept[np.argsort(user[kept], kind="stable")]
     starts = np.append(0, np.cumsum(np.bincount(user[kept], minlength=size)))
-    sums = Sums(linear, uses, bias, starts, operand[kept], weight[kept], origin[kept])
-    return _expanded(dag, live, sums) if expand else sums
+    return Sums(linear, head, bias, starts, operand[kept], weight[kept], origin[kept])
 
 
 def _expanded(dag: Dag, live: np.ndarray, sums: Sums) -> Sums:
@@ -87,4 +110,4 @@ def _expanded(dag: Dag, live: np.ndarray, sums: Sums) -> Sums:
         frontier = csr_array(reached.multiply(sums.linear))
         frontier.eliminate_zeros()
         total = total + (reached - frontier)
-    return Sums(sums.linear, sums.uses, bias, total.indptr, total.indices, total.data, np.full(total.nnz, -1))
+    return Sums(sums.linear, sums.head, bias, total.indptr, total.indices, total.data, np.full(total.nnz, -1))

@@ -18,9 +18,9 @@ from btdsec.tracer.errors import LimitError
 from btdsec.tracer.summary.accesses.copy_propagation import CopyPropagation
 from btdsec.tracer.summary.accesses.reaching_stores import WORD, Family, ReachingStores, ranges
 from btdsec.tracer.summary.formulas import dag
-from btdsec.tracer.symbolic.arithmetic import REAL
+from btdsec.tracer.symbolic.arithmetic import FLOAT, REAL
 from btdsec.tracer.symbolic.loops import Loop
-from btdsec.tracer.symbolic.memory import Memory
+from btdsec.tracer.symbolic.memory import Memory, table_behind
 from btdsec.tracer.symbolic.numeric import Environment, evaluate
 from btdsec.tracer.symbolic.values import DATA, Linear, Node, Value, free
 
@@ -76,7 +76,10 @@ class Unfolding:
         self._forwarded = {
             value: (store, alias)
             for store, alias in stored
-            if store.guard is True and type(value := propagation(store.value)) is Node and value.op in _COMPUTED
+            if store.guard is True
+            and store.size == WORD
+            and type(value := propagation(store.value)) is Node
+            and value.op in _COMPUTED
         }
         self._jobs: defaultdict[int, dict[tuple[Value, Loop | None], list[tuple[np.ndarray, np.ndarray]]]]
         self._jobs = defaultdict(dict)
@@ -86,8 +89,10 @@ class Unfolding:
         self._recent: _Batch | None = None  # the lanes of a vector come in a row
         self._evaluated: dict[Value, list[tuple[_Batch, np.ndarray]]] = {}
 
-    def run(self, addresses: np.ndarray, until: int) -> dag.Dag:
-        roots = self._load(addresses, np.full(len(addresses), until), WORD)
+    def run(self, addresses: np.ndarray, until: int, dtype: np.dtype = FLOAT) -> dag.Dag:
+        roots = self._load(addresses, np.full(len(addresses), until), dtype.itemsize)
+        if dtype == np.float16:
+            roots = self._dag.add(dag.CODES["htof"], len(roots), roots)
         while self._loads or self._jobs:
             if self._dag.size > MAX_OPERATIONS:
                 raise LimitError(f"its formulas have more than the limit of {MAX_OPERATIONS:,} operations")
@@ -132,7 +137,7 @@ class Unfolding:
         if type(value) is not Node or value.reading is value:
             value = self._schedule.resolve(value)
             if DATA not in free(value):
-                return self._dag.add(dag.CONSTANT, batch.count, evaluate(value, batch.env))
+                return self._constant(value, batch)
             if isinstance(value, Linear):
                 return self._sum(value, batch)
             if value.op in _STRUCTURAL or value.op == "opaque":
@@ -140,6 +145,12 @@ class Unfolding:
         if value.op not in dag.CODES:
             return self._dag.add(dag.UNKNOWN, batch.count)
         return self._once(value, batch)
+
+    def _constant(self, value: Any, batch: _Batch) -> np.ndarray:
+        """One that comes from a table may be a weight, so it keeps its address."""
+        table = table_behind(value)
+        origin = () if table is None else (1 + (evaluate(table.args[0], batch.env) & self._memory.mask),)
+        return self._dag.add(dag.CONSTANT, batch.count, evaluate(value, batch.env), *origin)
 
     def _once(self, node: Node, batch: _Batch) -> np.ndarray:
         """An execution that is reached twice must be one row, or its operands would seem to have two users."""
@@ -218,7 +229,7 @@ class Unfolding:
         address, site, size = node.args
         address = self._schedule.resolve.address(address)
         if DATA in free(address):
-            return self._operation("gather", (address,), batch)
+            return self._operation("gather", (address,) if size == WORD else (address, size), batch)
         addresses = batch.env[None] + (evaluate(address, batch.env) & self._memory.mask)
         return self._load(addresses, batch.env[site.loop] + self._schedule.time(site.tick), size)
 
@@ -258,10 +269,10 @@ class Unfolding:
         offsets = loads.addresses - self._writers.starts(family, loads.stores, self._counters(loads, family))
         exact = (offsets == 0) & (size == family.size)
         inside = (offsets >= 0) & (offsets + size <= family.size)
+        if self._aliases is not None:  # a tensor's elements are read as they are asked for, however they were stored
+            exact |= inside & (self._aliases[loads.stores] > 0)
         if (narrower := inside & ~exact).any():
-            part, offset = loads.where(narrower), offsets[narrower]
-            whole = self._load(part.addresses - offset, part.written + 1, family.size)
-            self._dag.link(part.rows, self._with_constant("shr", whole, 8 * offset))
+            self._request_parts(loads.where(narrower), offsets[narrower], size)
         if not inside.all():  # other stores, or the initial memory, supply some of the bytes
             part = loads.where(~inside)
             total = self._load(part.addresses, part.times, 1)
@@ -270,6 +281,16 @@ class Unfolding:
                 total = self._dag.add(dag.CODES["or"], len(total), total, shifted)
             self._dag.link(part.rows, total)
         return loads.where(exact)
+
+    def _request_parts(self, loads: _Reached, offsets: np.ndarray, size: int) -> None:
+        """Link loads to the bytes, at these offsets, of the wider values that their stores wrote."""
+        keys = loads.stores * WORD + offsets
+        for key in np.unique(keys).tolist():
+            (store, offset), own = divmod(key, WORD), loads.where(keys == key)
+            part = self._plain.part(self._writers.effect(store), offset, size)
+            self._request(
+                own.rows, part, self._writers.stores[store].site.loop, own.written - self._writers.times[store]
+            )
 
     def _resolve_carried(self, loads: _Reached, size: int, family: Family) -> _Reached:
         """Deal with accumulators in memory, as in `for k: y[i] += ...`, and return the loads that remain to be linked.
@@ -321,7 +342,9 @@ class Unfolding:
         distinct, starts = np.unique(stores[new], return_index=True)
         for store, own in zip(distinct.tolist(), np.split(new, starts[1:]), strict=False):
             clocks = times[own] - self._writers.times[store]
-            self._request(rows[own], self._writers.effect(store), self._writers.stores[store].site.loop, clocks)
+            value, written = self._writers.effect(store), self._writers.stores[store]
+            value = value if written.size == WORD else self._plain.part(value, 0, written.size)
+            self._request(rows[own], value, written.site.loop, clocks)
         return rows[execution_of]
 
 

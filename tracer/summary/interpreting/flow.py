@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 
 from btdsec.tracer.errors import LimitError
@@ -64,8 +64,8 @@ def _blocks(isa: InstructionSet, entry: int, imports: dict[int, str]) -> dict[in
     return blocks
 
 
-def _components(blocks: dict[int, Block], members: frozenset[int], start: int) -> list[list[int]]:
-    """Tarjan's strongly connected components in topological order, with the edges into `start` cut."""
+def _components(blocks: dict[int, Block], members: frozenset[int], starts: tuple[int, ...]) -> list[list[int]]:
+    """Tarjan's strongly connected components in topological order, with the edges into `starts` cut."""
     order: dict[int, int] = {}
     stack: list[int] = []
     components = []
@@ -75,7 +75,7 @@ def _components(blocks: dict[int, Block], members: frozenset[int], start: int) -
         depth = len(stack)
         stack.append(node)
         for successor in blocks[node].successors:
-            if successor in members and successor != start:
+            if successor in members and successor not in starts:
                 lowest = min(lowest, order[successor] if successor in order else visit(successor))
         if lowest == order[node]:
             components.append(stack[depth:])
@@ -83,8 +83,9 @@ def _components(blocks: dict[int, Block], members: frozenset[int], start: int) -
             del stack[depth:]
         return lowest
 
-    visit(start)
-    return components[::-1]
+    for start in starts[::-1]:
+        visit(start)
+    return sorted(components[::-1], key=lambda component: component[0] not in starts)
 
 
 def _entries(blocks: dict[int, Block], outer: frozenset[int], component: list[int]) -> list[int]:
@@ -111,18 +112,31 @@ def _unthreaded(cycle: Cycle) -> Cycle:
     return replace(cycle, body=body, other_starts=tuple(starts))
 
 
-def _nest(blocks: dict[int, Block], members: frozenset[int], start: int, depth: int) -> Iterator[Block | Cycle]:
+def _continuations(blocks: dict[int, Block], members: frozenset[int]) -> list[int]:
+    """Where control goes on from each test that may leave a cycle."""
+    leaving = (blocks[node].successors for node in members if not members.issuperset(blocks[node].successors))
+    return sorted({successor for successors in leaving for successor in successors if successor in members})
+
+
+def _nest(
+    blocks: dict[int, Block], members: frozenset[int], starts: tuple[int, ...], depth: int, duplicated: Container[int]
+) -> Iterator[Block | Cycle]:
     if depth > MAX_NESTING:
         raise LimitError(f"its loops are nested deeper than the limit of {MAX_NESTING}")
-    for component in _components(blocks, members, start):
+    for component in _components(blocks, members, starts):
         first = component[0]
-        if len(component) == 1 and (first == start or first not in blocks[first].successors):
+        if len(component) == 1 and (first in starts or first not in blocks[first].successors):
             yield blocks[first]
             continue
         (head, *others), inner = _entries(blocks, members, component), frozenset(component)
         code = [i for node in component for i in blocks[node].instructions]
         stepped = frozenset(i.steps for i in code if i.steps) - {i.sets for i in code}
-        body = list(_nest(blocks, inner, head, depth + 1))
+        if head in duplicated and (copies := tuple(_continuations(blocks, inner))):
+            yield Cycle(
+                copies[0], inner, list(_nest(blocks, inner, copies, depth + 1, duplicated)), stepped, False, copies[1:]
+            )
+            continue
+        body = list(_nest(blocks, inner, (head,), depth + 1, duplicated))
         is_irreducible = bool(others) or any(isinstance(item, Cycle) and item.is_irreducible for item in body)
         yield _unthreaded(Cycle(head, inner, body, stepped, is_irreducible))
 
@@ -130,6 +144,13 @@ def _nest(blocks: dict[int, Block], members: frozenset[int], start: int, depth: 
 BEFORE_ENTRY = -2
 
 
-def structure(isa: InstructionSet, entry: int, imports: dict[int, str]) -> list[Block | Cycle]:
+def structure(
+    isa: InstructionSet, entry: int, imports: dict[int, str], duplicated: Container[int] = ()
+) -> list[Block | Cycle]:
+    """The function's blocks and cycles, in topological order.
+
+    `duplicated` has the starts of the cycles in which each arm of a branch has its own copy of the loop's test, and of
+    the code after it. An iteration of those begins at any of the copies.
+    """
     blocks = {**_blocks(isa, entry, imports), BEFORE_ENTRY: Block(BEFORE_ENTRY, [], (entry,))}
-    return list(_nest(blocks, frozenset(blocks), BEFORE_ENTRY, 0))[1:]
+    return list(_nest(blocks, frozenset(blocks), (BEFORE_ENTRY,), 0, duplicated))[1:]

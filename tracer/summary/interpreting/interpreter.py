@@ -14,10 +14,10 @@ from btdsec.tracer.program import Frame, Image
 from btdsec.tracer.summary.interpreting import library
 from btdsec.tracer.summary.interpreting.flow import Block, Cycle, structure
 from btdsec.tracer.symbolic.guards import Guard, as_value
-from btdsec.tracer.symbolic.loops import Loop, State
+from btdsec.tracer.symbolic.loops import Loop, Resolver, State
 from btdsec.tracer.symbolic.machine import Machine
 from btdsec.tracer.symbolic.memory import ENTRY_STACK, STACK, Memory
-from btdsec.tracer.symbolic.values import Node, Value, apply, integer, sub
+from btdsec.tracer.symbolic.values import DATA, Node, Value, apply, free, integer, sub, zext
 from btdsec.tracer.symbolic.words import choice, is_wide
 
 RESUME = "resume"  # a register of our own: the number of the block at which an iteration begins
@@ -30,9 +30,14 @@ Edges = defaultdict[int, list[Path]]  # the paths that wait at each address
 
 class Interpreter:
     def __init__(
-        self, image: Image, isa: InstructionSet, memory: Memory, stale: Set[tuple[int, int]] = frozenset()
+        self,
+        image: Image,
+        isa: InstructionSet,
+        memory: Memory,
+        stale: Set[tuple[int, int]] = frozenset(),
+        duplicated: Set[int] = frozenset(),
     ) -> None:
-        self.image, self.isa = image, isa
+        self.image, self.isa, self._duplicated = image, isa, duplicated
         self.machine = Machine(memory, self.call, stale)
         self.guards = self.machine.guards
         self._functions: dict[int, list[Block | Cycle]] = {}
@@ -52,7 +57,7 @@ class Interpreter:
         if self._depth > MAX_CALL_DEPTH:
             raise LimitError(f"its calls are nested deeper than the limit of {MAX_CALL_DEPTH}")
         if address not in self._functions:
-            self._functions[address] = structure(self.isa, address, self.image.imports)
+            self._functions[address] = structure(self.isa, address, self.image.imports, self._duplicated)
         self._depth += 1
         edges = self._run(self._functions[address], defaultdict(list, {address: [(machine.state, machine.guard)]}))
         self._depth -= 1
@@ -135,7 +140,10 @@ class Interpreter:
         return edges
 
     def _loop(self, cycle: Cycle, entry: Path, edges: Edges) -> bool:
-        """Calls and spills need concrete pointers, so those count as invariant until the body moves one."""
+        """Calls and spills need concrete pointers, so those count as invariant until the body moves one.
+
+        So do the sizes from a layer's description, which settle most branches of a kernel that serves every layer.
+        """
         machine, varying = self.machine, self._varying[cycle.start]
         records: list[list] = [machine.stores, machine.loads, machine.loops, machine.tracked]
         counts = [len(record) for record in records]
@@ -150,7 +158,7 @@ class Interpreter:
             moved, checked = set(), 0
             while checked < len(loop.pinned):  # checking one pointer may pin another
                 pinned, checked = list(loop.pinned.items())[checked:], len(loop.pinned)
-                moved |= {location for location, value in pinned if integer(back[location]) != value}
+                moved |= {location for location, value in pinned if not _keeps(back[location], value, location)}
             if moved:
                 varying |= moved
                 for record, count in zip(records, counts, strict=True):
@@ -167,18 +175,26 @@ class Interpreter:
         if isinstance(location, str):
             if location == RESUME or not self.isa.holds_pointers(location):
                 return False
-        elif not (type(location) is int if self.isa.address_bits == 32 else is_wide(location)):
+        elif not (type(location) is int or is_wide(location)) or location in self.machine.paired:
             return False
         # To read a variable as an integer is to assume its value, so a float in a scratch arena only gets a glance.
         low: Any = value
         while type(low) is Node and low.op in ("spill", "join"):
             low = low.args[low.op == "spill"]
         if type(low) is Node and low.op == "load" and type(low.args[0]) is int:
-            glance = self.machine.memory.stored(np.array([low.args[0]]), self.isa.address_bits // 8)[0]
-            if not self._is_address(int(glance[0])):
+            glances = (
+                self.machine.memory.stored(np.array([low.args[0]]), size)[0][0]
+                for size in (4, self.isa.address_bits // 8)
+            )
+            if not (0 < next(glances) < 1 << 16 or self._is_address(int(next(glances)))):
                 return False
-        address = integer(value)
-        return isinstance(address, int) and self._is_address(address)
+        elif type(location) is int and self.isa.address_bits == 64 and not isinstance(low, int):
+            return False
+        number = integer(value)
+        is_whole = type(location) is not int or self.isa.address_bits == 32
+        return isinstance(number, int) and (
+            number in self.machine.memory.sizes or (is_whole and self._is_address(number))
+        )
 
     def _is_address(self, address: int) -> bool:
         address &= self.machine.memory.mask
@@ -220,6 +236,21 @@ class Interpreter:
         count = max(len(frame.arguments), len(self.isa.arguments))
         return [given[n] if n in given else Node("argument", "integer or pointer", n + 1) for n in range(count)]
 
+    def split_loops(self) -> set[int]:
+        """The starts of the cycles around one that ends on the data. The two may be one loop, torn apart."""
+        resolve, outer, todo = (
+            Resolver(self.isa.address_bits),
+            {},
+            [x for body in self._functions.values() for x in body],
+        )
+        while todo:
+            if isinstance(cycle := todo.pop(), Cycle):
+                outer |= {inner.start: cycle.start for inner in cycle.body if isinstance(inner, Cycle)}
+                todo += cycle.body
+        torn = [loop for loop in self.machine.loops if DATA in free(resolve(loop.last))]
+        around = {loop.parent for loop in torn}
+        return {outer[loop.address] for loop in torn if loop not in around and loop.address in outer}
+
     def instructions(self, loops: Container[int] | None = None) -> Iterator[Instruction]:
         """Those of every function that was entered, or only of the loops that start at some addresses."""
         todo = [(item, loops is None) for body in self._functions.values() for item in body]
@@ -232,3 +263,9 @@ class Interpreter:
 
     def where(self, address: int) -> str:
         return f"{self.isa.shown(address) - self.image.base:#x}"
+
+
+def _keeps(following: Value, pinned: Value, location: Any) -> bool:
+    return (zext(following, 32) if type(location) is int else integer(following)) == pinned or integer(
+        following
+    ) == pinned

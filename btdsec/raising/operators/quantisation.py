@@ -1,0 +1,65 @@
+"""What only quantised layers have: a zero point under their sums, and a rescaling or a table after them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+
+from btdsec.graph.ir import Tensor, constant, elementwise
+from btdsec.raising.operators.views import expanded
+from btdsec.raising.sampling.sampled_tensor import Sampled, constant_of, require
+from btdsec.raising.sampling.scope import Region
+from btdsec.raising.sampling.taps import Reduction
+from btdsec.tracer.summary.formulas.formula import Formula, Term
+
+INT64 = np.dtype(np.int64)
+NOISE = 1e-12  # of a sum's weights, in float64
+
+
+def total_weight(formula: Formula, region: Region) -> float:
+    inside = (formula.addresses >= region.address) & (formula.addresses < region.end)
+    return float(formula.weights[inside].sum())
+
+
+def zero_point(sampled: Sampled[Formula], region: Region, seen: Collection[int]) -> int:
+    """The z for which sum(w * (x - z)) leaves the simplest bias. Padding holds z, so any other varies at the edges."""
+    biases = np.array([formula.bias for formula in sampled.values])
+    totals = np.array([total_weight(formula, region) for formula in sampled.values])
+    if not biases.any():
+        return 0
+    with np.errstate(all="ignore"):
+        solved = np.append(-biases[0] / totals[0], -(biases - biases[0]) / (totals - totals[0]))
+    solved = solved[np.isfinite(solved)]
+    whole = solved[(np.abs(solved) <= 1 << 15) & (np.abs(solved - solved.round()) < 1e-3)].round().astype(int)
+    unit = NOISE**0.5 * (np.abs(biases).max() + np.abs(totals).max())
+
+    def irregularity(zero: int) -> tuple[int, bool]:
+        rest = np.sort(biases + zero * totals)
+        return int((np.diff(rest) > unit).sum()), bool((np.abs(rest) > unit).any())
+
+    return min(dict.fromkeys([*sorted(seen, key=abs, reverse=True), 0, *whole.tolist()]), key=irregularity)
+
+
+def less_zero_point(reduction: Reduction, zero: int) -> Reduction:
+    return replace(reduction, source=elementwise("Add", reduction.source, constant(-zero))) if zero else reduction
+
+
+def bias_beside(formula: Formula, zeros: dict[Region, int]) -> float:
+    """The formula's bias, once these zero points are taken from what it reads."""
+    moved = sum(zero * total_weight(formula, region) for region, zero in zeros.items())
+    return formula.bias + moved if abs(formula.bias + moved) > NOISE * abs(moved) else 0.0
+
+
+def rescale(total: Tensor, bias: Sampled[float], sampled: Sampled[Term]) -> Tensor:
+    numbers = [bias, *(sampled.map(lambda term, k=k: term.args[k].bias) for k in (1, 2))]  # type: ignore[misc]
+    constants = [constant_of(own, INT64) for own in numbers]
+    shape = np.broadcast_shapes(total.shape, *(own.shape for own in constants))
+    return Tensor("Rescale", (expanded(total, shape), *constants), shape, {"scheme": sampled.values[0].op.split()[1]})
+
+
+def lookup(x: Tensor, sampled: Sampled[Term]) -> Tensor:
+    _, first, *table = sampled.values[0].args
+    require(all(term.args[1:] == (first, *table) for term in sampled.values), "its elements use different tables")
+    return Tensor("Lookup", (x, constant([entry.bias for entry in table])), x.shape, {"first": int(first.bias)})

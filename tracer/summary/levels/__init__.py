@@ -1,0 +1,1 @@
+"""Integer arithmetic on quantised tensors, as formulas over their levels."""

@@ -1,0 +1,79 @@
+"""Integer code as a function of one or two sums, to be evaluated at chosen values of those."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from btdsec.tracer.summary.levels.accumulators import EXACT
+from btdsec.tracer.symbolic.arithmetic import compute
+from btdsec.tracer.symbolic.memory import Memory
+
+
+class Step(NamedTuple):
+    op: str  # from `arithmetic`, or "gather", "constant" or "variable"
+    args: tuple[int, ...]  # the numbers of other steps; a constant's value; a variable's position and its known bits
+
+
+class Expressions:
+    """Equal expressions get one number, so the elements of one channel share what is found out about it."""
+
+    def __init__(self, constants: Memory) -> None:
+        self._constants = constants
+        self.steps: list[Step] = []
+        self._numbers: dict[Step, int] = {}
+        self._swapped: dict[tuple[int, tuple[int, ...]], int] = {}
+
+    def of(self, op: str, *args: int) -> int:
+        step = Step(op, args)
+        if step not in self._numbers:
+            self._numbers[step] = len(self.steps)
+            self.steps.append(step)
+        return self._numbers[step]
+
+    def renumbered(self, number: int, positions: tuple[int, ...]) -> int:
+        """The expression with each variable at a new position."""
+        op, args = self.steps[number]
+        if op == "constant" or positions == tuple(range(len(positions))):
+            return number
+        if (number, positions) not in self._swapped:
+            inner = (positions[args[0]], args[1]) if op == "variable" else [self.renumbered(a, positions) for a in args]
+            self._swapped[number, positions] = self.of(op, *inner)
+        return self._swapped[number, positions]
+
+    def parts(self, number: int) -> list[int]:
+        """The steps that it needs, each after its operands."""
+        seen, todo = {number}, [number]
+        while todo:
+            op, args = self.steps[todo.pop()]
+            new = set() if op in ("constant", "variable") else set(args) - seen
+            seen |= new
+            todo += new
+        return sorted(seen)
+
+    def constants(self, number: int) -> Iterator[int]:
+        return (self.steps[part].args[0] for part in self.parts(number) if self.steps[part].op == "constant")
+
+    def outline(self, number: int) -> tuple[str, ...]:
+        """Its operations without their constants."""
+        return tuple(sorted(op for part in self.parts(number) if (op := self.steps[part].op) != "constant"))
+
+    def evaluate(self, number: int, values: Sequence[np.ndarray]) -> np.ndarray:
+        """A variable's unknown upper bits are filled with noise, so that code which uses them fits nothing."""
+        done: dict[int, Any] = {}
+        for part in self.parts(number):
+            op, args = self.steps[part]
+            if op == "constant":
+                done[part] = np.int64(args[0])
+            elif op == "variable":
+                x, bits = values[args[0]], args[1]
+                done[part] = x if bits == EXACT else x + ((x * 0x2545F491 + 0x3C6EF372 | 1) << bits)
+            elif op == "gather":
+                size = int(done[args[1]]) if len(args) > 1 else 4
+                found, known = self._constants.read(np.asarray(done[args[0]]), size)
+                done[part] = np.where(known, found, done[args[0]] * 0x2545F491 >> 7)
+            else:
+                done[part] = compute(op, *[done[arg] for arg in args])
+        return np.broadcast_to(done[number], np.broadcast_shapes(*[x.shape for x in values]))

@@ -1,0 +1,257 @@
+"""Reads the integer rows of a DAG as formulas over real numbers.
+
+Code that is no weighted sum is kept as an expression in the sums beneath it. Where a second sum joins in, or the value
+leaves for memory or a float, the expression is replaced by the rescaling, clamp or table that has its values.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from btdsec.tracer.errors import UnsupportedError
+from btdsec.tracer.summary.formulas.dag import ALIASES, CONSTANT, NAMES, Dag
+from btdsec.tracer.summary.formulas.formula import Formula, Formulas
+from btdsec.tracer.summary.formulas.identities import simplified
+from btdsec.tracer.summary.formulas.reading import FormulaReader
+from btdsec.tracer.summary.formulas.sums import Sums
+from btdsec.tracer.summary.levels.accumulators import EXACT, Accumulators
+from btdsec.tracer.summary.levels.bounds import whole_bounds
+from btdsec.tracer.summary.levels.expressions import Expressions
+from btdsec.tracer.summary.levels.fitting import ENUMERATED, WIDTHS, Domain, Fit, Fitter, Width
+from btdsec.tracer.symbolic.arithmetic import COMPARISONS, INTEGER
+from btdsec.tracer.symbolic.memory import Memory
+
+log = logging.getLogger(__name__)
+
+INT32, JUNK = 1 << 31, 0x5B3C_9E37_79B9_7F4B
+LARGE_FLOATS = {0x4B00_0000: 1, 0x5300_0000: 1 << 16}  # their bits, and what the last of those is worth
+
+
+class NoLevelsError(UnsupportedError):
+    """Some integer code is no arithmetic on a quantised tensor that btdsec knows."""
+
+
+class Whole(NamedTuple):
+    """A formula whose values are whole numbers."""
+
+    formula: Formula
+    domain: Domain
+
+
+class Pending(NamedTuple):
+    expression: int
+    variables: tuple[Whole, ...]
+
+
+class LevelReader:
+    """`real` reads a row that holds a float."""
+
+    def __init__(self, dag: Dag, make: Formulas, constants: Memory, real: Callable[[int], Formula]) -> None:
+        self._dag, self._make, self._real = dag, make, real
+        if make.fitter is None:
+            make.fitter = Fitter(Expressions(constants))
+        self._fitter: Fitter = make.fitter
+        self._expressions = self._fitter.expressions
+        self._done: dict[int, Pending] = {}
+
+    @cached_property
+    def _sums(self) -> Accumulators:
+        sums = Accumulators(self._dag, self._make.levels)
+        self._make.zero_points.update(sums.zero_points)
+        return sums
+
+    def stored(self, row: int, dtype: np.dtype) -> Formula:
+        """The level that the row's low bytes hold."""
+        return self._closed(self._pending(row), [Width(8 * dtype.itemsize, dtype.kind == "i")])[0].formula
+
+    def converted(self, row: int) -> Formula | None:
+        """The float that a row makes of a level. An accumulator is kept whole, as the code rounds it before scaling."""
+        if NAMES[self._dag.code[row]] == "or":
+            return self._in_mantissa(row)
+        formula = self._closed(self._pending(int(self._dag.args[0, row])), WIDTHS[:1])[0].formula
+        is_accumulator = len(formula.addresses) > 1 or (formula.origins >= 0).any()
+        return self._make.of("accumulator", formula) if is_accumulator else formula
+
+    def _in_mantissa(self, row: int) -> Formula | None:
+        """Without an instruction for unsigned integers, code writes each half into the last bits of a large float."""
+        dag = self._dag
+        given = [int(dag.payload[x]) & 0xFFFF_FFFF for x in dag.args[:2, row] if dag.code[x] == CONSTANT]
+        if not given or given[0] not in LARGE_FLOATS:
+            return None
+        (formula, domain), _ = self._closed(self._pending(row), [Width(32)], tables=False)
+        if not given[0] <= domain.low <= domain.high < given[0] + (1 << 23):
+            return None
+        unit = LARGE_FLOATS[given[0]]
+        return self._make.combined(unit * ((1 << 23) - given[0]), [(formula, unit)])
+
+    def _variable(self, whole: Whole, bits: int) -> Pending:
+        return Pending(self._expressions.of("variable", 0, bits), (whole,))
+
+    def _pending(self, row: int) -> Pending:
+        if row not in self._done:
+            self._done[row] = self._read(row)
+        return self._done[row]
+
+    def _read(self, row: int) -> Pending:
+        dag, op = self._dag, NAMES[self._dag.code[row]]
+        if dag.code[row] == CONSTANT:
+            return Pending(self._expressions.of("constant", int(dag.payload[row])), ())
+        if op == "ftoi":
+            return self._variable(self._truncated(self._real(int(dag.args[0, row]))), EXACT)
+        if op != "read" and op != "gather" and op not in INTEGER:
+            raise NoLevelsError(f"it treats the result of {op} as an integer")
+        if row in self._sums:
+            return self._accumulator(row)
+        if op == "read":
+            where = f"{dag.size[row]} byte(s) at {dag.payload[row] % ALIASES:#x}"
+            raise NoLevelsError(f"it reads {where} as an integer, and no level lies there")
+        rows = [operand for operand in dag.args[:, row].tolist() if operand]
+        if op == "select" and (comparison := self._test(rows[0])) is not None:
+            (a, first), (b, second) = (self._closed(self._pending(arm)) for arm in rows[1:])
+            if a.formula.bits is not None and b.formula.bits is not None:
+                raise NoLevelsError("it computes with the outcome of a test")
+            return self._variable(self._chosen(comparison, a, b), min(first, second))
+        if op == "select" and (test := self._pending(rows[0])).variables:
+            return self._applied(op, [test, *[self._arm(arm, test) for arm in rows[1:]]])
+        return self._applied(op, [self._pending(operand) for operand in rows])
+
+    def _arm(self, row: int, test: Pending) -> Pending:
+        """Under a branch on the data, a store may seem to keep what lay there before. If it does, nothing will fit."""
+        with suppress(NoLevelsError):
+            arm = self._pending(row)
+            if not arm.variables or not set(arm.variables).isdisjoint(test.variables):
+                return arm
+        return Pending(self._expressions.of("constant", JUNK), ())
+
+    def _test(self, row: int) -> Formula | None:
+        """The comparison of floats that a row is, perhaps among others."""
+        dag, test = self._dag, row
+        while NAMES[dag.code[test]] in ("select", "zero", "zext", "sext", "lt", "and"):
+            test = next(operand for operand in dag.args[:, test] if dag.code[operand] != CONSTANT)
+        if NAMES[dag.code[test]] not in COMPARISONS:
+            return None
+        formula = self._real(row)
+        term = formula.matches("select")
+        is_test = formula.matches(*COMPARISONS) or (term and all(arm.bits is not None for arm in term.args[1:]))
+        return formula if is_test else None
+
+    def _applied(self, op: str, operands: list[Pending]) -> Pending:
+        variables = tuple(dict.fromkeys(whole for operand in operands for whole in operand.variables))
+        if len(variables) > 1 and op in ("add", "mul") and all(len(operand.variables) == 1 for operand in operands):
+            try:
+                (a, first), (b, second) = (self._closed(operand, tables=False) for operand in operands)
+                return self._variable((self._sum if op == "add" else self._product)(a, b), min(first, second))
+            except NoLevelsError:
+                pass
+        if len(variables) > 2:
+            raise NoLevelsError("it combines the levels of several elements by no sum, product or maximum")
+        places = [tuple(variables.index(whole) for whole in operand.variables) for operand in operands]
+        number = self._expressions.of(op, *map(self._expressions.renumbered, [x.expression for x in operands], places))
+        if len(variables) == 2 and (found := self._fitter.extreme(number, tuple(x.domain for x in variables))):
+            pick, (a, b) = max if found[0] == "fmax" else min, variables
+            domain = Domain(pick(a.domain.low, b.domain.low), pick(a.domain.high, b.domain.high))
+            return self._variable(Whole(simplified(self._make, found[0], a.formula, b.formula), domain), found[1])
+        return Pending(number, variables)
+
+    def _accumulator(self, row: int) -> Pending:
+        reads, weights, origins, bias, bits = self._sums[row]
+        ends = np.stack([weights * self._sums.low[reads], weights * self._sums.high[reads]])
+        low, high = bias + int(ends.min(0).sum()), bias + int(ends.max(0).sum())
+        step = abs(int(weights[0])) if len(weights) == 1 and origins[0] < 0 and weights[0] else 1
+        if not len(reads):
+            return Pending(self._expressions.of("constant", bias if bits == EXACT else bias % (1 << bits)), ())
+        formula = self._make.sum(float(bias), (), self._dag.payload[reads], weights.astype(float), origins)
+        return self._variable(Whole(formula, _widened(Domain(low, high, step))), bits)
+
+    def _number(self, number: int) -> Whole:
+        return Whole(self._make.whole(number), Domain(number, number))
+
+    def _truncated(self, formula: Formula) -> Whole:
+        is_whole, low, high = whole_bounds(formula)
+        domain = Domain(math.trunc(max(low, -INT32)), math.trunc(min(high, INT32 - 1)))
+        return Whole(formula if is_whole else self._make.of("trunc", formula), domain)
+
+    def _chosen(self, test: Formula, a: Whole, b: Whole) -> Whole:
+        formula = simplified(self._make, "select", test, a.formula, b.formula)
+        _, low, high = whole_bounds(formula)
+        ends = min(a.domain.low, b.domain.low), max(a.domain.high, b.domain.high)
+        return Whole(formula, Domain(int(max(low, ends[0])), int(min(high, ends[1]))))
+
+    def _sum(self, a: Whole, b: Whole) -> Whole:
+        domain = Domain(a.domain.low + b.domain.low, a.domain.high + b.domain.high)
+        return Whole(self._make.combined(0, [(a.formula, 1), (b.formula, 1)]), _widened(domain))
+
+    def _product(self, a: Whole, b: Whole) -> Whole:
+        corners = [x * y for x in a.domain[:2] for y in b.domain[:2]]
+        return Whole(simplified(self._make, "fmul", a.formula, b.formula), _widened(Domain(min(corners), max(corners))))
+
+    def _closed(
+        self, pending: Pending, widths: tuple[Width, ...] | list[Width] = WIDTHS, tables: bool = True
+    ) -> tuple[Whole, int]:
+        """The value as a formula, under the first of these widths that gives one, and that width's bits."""
+        fitter, number = self._fitter, pending.expression
+        if not pending.variables:
+            value = self._expressions.evaluate(number, [np.zeros(1, np.int64)])
+            width = widths[len(widths) > 1 and int(value[0]) >> 31 == 1]  # a negative 32-bit constant
+            return self._number(int(width(value)[0])), width.bits
+        if len(pending.variables) > 1:
+            raise NoLevelsError("it combines the levels of two elements by no sum, product or maximum")
+        (x,) = pending.variables
+        for find in (fitter.fit, fitter.table)[: 1 + (tables and len(widths) == 1)]:
+            for width in widths:
+                if fit := find(number, x.domain, width):
+                    return self._fitted(fit, x), width.bits
+        nearest = fitter.nearest[1]
+        raise NoLevelsError(f"it rescales its sums by no known scheme{nearest and f': {nearest}'}")
+
+    def _fitted(self, fit: Fit, x: Whole) -> Whole:
+        make, ends = self._make, fit(np.array(x.domain[:2]))
+        if fit.table:
+            formula = make.of("lookup", x.formula, make.whole(x.domain.low), *map(make.whole, fit.table))
+            return Whole(formula, Domain(min(fit.table), max(fit.table)))
+        if not fit.multiplier:
+            make.silenced.update(term for term, _ in x.formula.terms if abs(fit.zero) not in LARGE_FLOATS)
+            return self._number(fit.zero)
+        if fit.scheme == "affine":
+            formula = make.combined(fit.zero, [(x.formula, fit.multiplier)])
+        else:
+            total = make.combined(fit.bias, [(x.formula, 1)])
+            term = make.term(f"rescale {fit.scheme}", (total, make.whole(fit.multiplier), make.whole(fit.shift)))
+            formula = make.sum(float(fit.zero), [(term, 1.0)])
+        for op, bound in (("fmax", fit.low), ("fmin", fit.high)):
+            formula = formula if bound is None else simplified(make, op, formula, make.whole(bound))
+        step = x.domain.step * abs(fit.multiplier) if fit.scheme == "affine" and fit.low is fit.high is None else 1
+        return Whole(formula, Domain(int(ends.min()), int(ends.max()), step or 1))
+
+
+def reader_of(dag: Dag, sums: Sums, make: Formulas, constants: Memory, dtype: np.dtype) -> Callable[[int], Formula]:
+    """The function from a root to its formula, where the roots are elements of this type."""
+    floats = FormulaReader(dag, sums, make)
+    levels = LevelReader(dag, make, constants, floats.formula)
+
+    def converted(row: int) -> Formula | None:
+        try:
+            return levels.converted(row)
+        except NoLevelsError as cause:  # it may be an index or a mask
+            log.debug("no level: %s", cause)
+            if make.levels:
+                raise
+            return None
+
+    floats.converted = converted
+    return floats.formula if dtype.kind == "f" else partial(levels.stored, dtype=dtype)
+
+
+def _widened(domain: Domain) -> Domain:
+    """A large domain rounded up, so that a channel's elements share it whatever padding they meet."""
+    if domain.size <= ENUMERATED // 8:
+        return domain
+    reach = 1 << max(-domain.low, domain.high).bit_length()
+    return Domain(-reach, reach - 1) if reach > 1 << 16 else domain

@@ -1,0 +1,171 @@
+"""Takes bytes and halfwords back out of the words that hold them.
+
+Integer SIMD packs several elements into a word, and unpacks them with shifts and masks. Left so, each element would
+seem to depend on its neighbours. Here a part of a load becomes a narrower load, and a part of a packed word its lane.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from btdsec.tracer.symbolic.memory import fetched
+from btdsec.tracer.symbolic.values import Linear, Node, Value, add, apply, interned, parts, sext, zext
+
+NARROW = 16  # bits. Wider values may be floats, whose sign tricks are left as they are
+_REBUILT = frozenset(["mul", "and", "or", "xor", "shl", "shr", "sar", "zext", "sext", "zero", "lt", "ltu", "select"])
+
+
+def _trailing_zeros(number: int) -> int:
+    return (number & -number).bit_length() - 1
+
+
+class Slices:
+    def __init__(self) -> None:
+        self._whole: dict[Value, Value] = {}
+        self._parts: dict[tuple[Value, int, int], Value] = {}
+
+    def __call__(self, value: Any) -> Value:
+        """The same integer, with each narrow part of it taken from where it came."""
+        if isinstance(value, int) or (type(value) is Node and (value.op not in _REBUILT or value.reading is not value)):
+            return value
+        if value not in self._whole:
+            self._whole[value] = self._rebuilt(value)
+        return self._whole[value]
+
+    def _rebuilt(self, value: Node | Linear) -> Value:
+        if isinstance(value, Linear):
+            total: Value = value.const
+            for node, factor in value.terms:
+                total = add(total, self(node), factor)
+            return total
+        op, args = value.op, value.args
+        if op in ("zext", "sext") and args[1] <= NARROW:
+            return apply(op, self.low(args[0], 0, args[1]), args[1])
+        if op == "and" and args[1] in (0xFF, 0xFFFF):
+            return zext(self.low(args[0], 0, args[1].bit_length()), args[1].bit_length())
+        if op in ("shr", "sar") and args[1] in (16, 24) and _is_packed(args[0]):  # the top lane of a word
+            return apply(args[0].op, self.low(args[0].args[0], args[1], 32 - args[1]), 32 - args[1])
+        if op == "or" and (whole := self._from_halves(*args)) is not None:
+            return whole
+        return apply(op, *map(self, args))
+
+    def _from_halves(self, lower: Value, upper: Value) -> Value | None:
+        """A product that was made by one instruction for each half."""
+        if not (isinstance(upper, Linear) and [factor for _, factor in upper.terms] == [1 << 16]):
+            return None
+        half: Any = self.low(upper, 16, 16)
+        if _is(half, "shr", "sar") and half.args[1] == 16 and _is(half.args[0], "mul"):
+            product = half.args[0]
+            if self.low(lower, 0, 16) == self.low(product, 0, 16) and self.low(lower, 16, 16) == 0:
+                return zext(product, 32)
+        return None
+
+    def low(self, value: Any, shift: int, bits: int) -> Value:
+        """Something whose low `bits` bits are those of `value` from bit `shift` on."""
+        if isinstance(value, int):
+            return value >> shift
+        key = value, shift, bits
+        if key not in self._parts:
+            found = self._of_sum(*key) if isinstance(value, Linear) else self._of_node(*key)
+            self._parts[key] = apply("sar", self(value), shift) if found is None else found
+        return self._parts[key]
+
+    def _of_node(self, node: Node, shift: int, bits: int) -> Value | None:
+        op, args = node.op, node.args
+        if node.reading is not node:
+            return None
+        if op in ("fetch", "table"):
+            return _narrower_load(node, shift, bits)
+        if op in ("zext", "sext"):
+            if shift + bits <= args[1]:
+                return self.low(args[0], shift, bits)
+            if shift < args[1]:
+                return apply(op, self.low(args[0], shift, args[1] - shift), args[1] - shift)
+            return 0 if op == "zext" else None
+        if op in ("shr", "sar") and isinstance(args[1], int) and 0 <= args[1] <= 64 - shift - bits:
+            return self.low(args[0], shift + args[1], bits)
+        if op == "and" and isinstance(args[0], int) != isinstance(args[1], int):
+            other, mask = args[::-1] if isinstance(args[0], int) else args
+            kept = mask >> shift & (1 << bits) - 1
+            if not kept & kept + 1:
+                width = kept.bit_length()
+                return width and (
+                    self.low(other, shift, bits) if width == bits else zext(self.low(other, shift, width), width)
+                )
+        if op in ("and", "or", "xor") or (op == "mul" and not shift):
+            a, b = (sext(arg >> shift, bits) if isinstance(arg, int) else self.low(arg, shift, bits) for arg in args)
+            if op == "or" and bits == NARROW and (halfword := _adjoining(a, b) or _adjoining(b, a)):
+                return halfword
+            return apply(op, *((a, b) if hash(a) <= hash(b) or op != "mul" else (b, a)))
+        if op == "select":
+            return apply(op, self(args[0]), self.low(args[1], shift, bits), self.low(args[2], shift, bits))
+        return None
+
+    def _of_sum(self, value: Linear, shift: int, bits: int) -> Value | None:
+        upper: Value = value.const >> shift
+        below, rest = value.const & (1 << shift) - 1, []
+        for node, factor in value.terms:
+            zeros = _trailing_zeros(factor)
+            if zeros < shift:
+                rest.append((node, factor))
+            elif zeros < shift + bits:
+                upper = add(upper, self.low(node, 0, shift + bits - zeros), factor >> shift)
+        if not rest:
+            return upper
+        (node, factor), *others = rest
+        if not others and factor == 1 << _trailing_zeros(factor) and below < factor:  # nothing carries into the part
+            return add(upper, self.low(node, shift - _trailing_zeros(factor), bits))
+        ceilings = [_ceiling(node) * factor if factor > 0 else 1 << 64 for node, factor in rest]
+        return upper if below + sum(ceilings) < 1 << shift else None
+
+
+def _is(value: Any, *ops: str) -> bool:
+    return type(value) is Node and value.op in ops
+
+
+def _is_packed(value: Any) -> bool:
+    """Whether it is an extended word that was loaded, or put together from lanes."""
+    if not _is(value, "zext", "sext") or value.args[1] != 32:
+        return False
+    word = value.args[0]
+    return _is(word, "fetch", "table", "or") or any(factor % 0x100 == 0 for factor in parts(word)[0].values())
+
+
+def _ceiling(node: Node) -> int:
+    if node.op == "and":
+        return min((arg for arg in node.args if isinstance(arg, int) and arg >= 0), default=1 << 64)
+    width = node.args[1] if node.op == "zext" else 8 * node.args[2] if node.op in ("fetch", "table") else 64
+    return (1 << width) - 1
+
+
+def _adjoining(lower: Any, upper: Any) -> Value | None:
+    """The halfword whose two bytes a shuffle has moved side by side."""
+    terms, const = parts(upper)
+    if const or list(terms.values()) != [0x100] or not isinstance(lower, Node) or _ceiling(lower) > 0xFF:
+        return None
+    return _halfword(lower, *terms)
+
+
+def _halfword(first: Any, second: Any) -> Value | None:
+    first, second = (x.args[0] if _is(x, "zext") and x.args[1] == 8 else x for x in (first, second))
+    if isinstance(first, int) and isinstance(second, int):
+        return first & 0xFF | (second & 0xFF) << 8
+    if _is(first, "fetch") and first.args[2] == 1 and second is fetched(add(first.args[0], 1), *first.args[1:]):
+        return fetched(first.args[0], first.args[1], 2)
+    if _is(first, "select") and _is(second, "select") and first.args[0] == second.args[0]:
+        a, b = map(_halfword, first.args[1:], second.args[1:])
+        return None if a is None or b is None else apply("select", first.args[0], a, b)
+    return first if _is(second, "shr", "sar") and second.args == (first, 8) else None
+
+
+def _narrower_load(load: Node, shift: int, bits: int) -> Value | None:
+    address, where, size = load.args
+    needed = min(-(-bits // 8), size - shift // 8)
+    if needed <= 0:
+        return 0
+    if shift % 8 or needed not in (1, 2):
+        return None
+    address = add(address, shift // 8)
+    if load.op == "fetch":
+        return fetched(address, where, needed)
+    return interned("table", address, where, needed)
