@@ -39,7 +39,7 @@ keys, written key=value (--cfg shows them all):
   fail_on       low, medium, high, critical: assess exits with 3 at a finding so severe
   assess.*      seconds, budgets
   harden.*      trainer, steps, batch_size, rate, attack_steps, beta, holdout, max_drop, inputs, queries
-  experiment    deepinversion_resnet18, pgd_resnet18, transfer_resnet18, distill_digits, harden_digits
+  experiment    deepinversion_resnet18, pgd_resnet18, pgd_int8, transfer_resnet18, distill_digits, harden_digits
   data.*        path, labels, class_names, limit, mean, std, scale, layout, bgr, fit, resize
   target.*      entry, input_shape, graph, weights, args, setup, call, member: only where the file does not tell
   against.*     the same, for the second file of diff
