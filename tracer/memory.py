@@ -118,8 +118,8 @@ class AddressSpace:
         self.taken = merge([*self.taken, RESERVED, PERIPHERALS, *taken], GAP)
         self.window = ARCHITECTURES[image.isa].addresses
 
-    def allocate(self, size: int) -> int:
-        address = self.window.start
+    def allocate(self, size: int, lowest: int = 0) -> int:
+        address = max(self.window.start, lowest)
         for span in self.taken:
             if address + size + GAP <= span.start:
                 break

@@ -17,7 +17,7 @@ from unicorn import x86_const as x86
 from btdsec.tracer import limits
 from btdsec.tracer.architectures import ARCHITECTURES, pointer_size
 from btdsec.tracer.errors import RunError
-from btdsec.tracer.memory import PAGE, AddressSpace
+from btdsec.tracer.memory import PAGE, PERIPHERALS, AddressSpace
 from btdsec.tracer.program import Image, Isa
 from btdsec.tracer.runners import windows
 from btdsec.tracer.runners.libc import Heap, Library, get_float
@@ -95,7 +95,8 @@ class Workspace:
     def reserve(cls, image: Image, addresses: AddressSpace) -> Workspace:
         share = ARCHITECTURES[image.isa].memory_divisor
         stack_size, heap_size = STACK_SIZE // share, limits.HEAP_SIZE.maximum // share
-        stack, heap = addresses.allocate(stack_size), addresses.allocate(heap_size)
+        # A bare-metal malloc fails if its heap lies above the stack.
+        stack, heap = addresses.allocate(stack_size, PERIPHERALS.stop), addresses.allocate(heap_size)
         boot = addresses.allocate(limits.MIB)
         return cls(range(stack, stack + stack_size), Heap(range(heap, heap + heap_size)), boot)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, cast
@@ -27,13 +28,18 @@ BREAKPOINT, MSR = 7, 0xF380  # QEMU's exception; the first half of that instruct
 
 
 class Board:
-    """A register of a peripheral gives back once what was written to it, and then random bits, which end most waits."""
+    """A peripheral's register is memory until it is polled. Then it changes at each look, which ends most waits.
+
+    Board 0 starts with zeros in its registers. The others start with noise, and with other contents of RAM.
+    """
 
     def __init__(self, flash: tuple[Segment, ...], table: list[int], number: int) -> None:
-        self.table, self.filler, self.random = table, FILLERS[number], random.Random(number)
+        self.table, self.filler, self.random = table, FILLERS[number > 0], random.Random(number)
+        self._noisy = number > 0
         self.banks: dict[int, np.ndarray] = {}
         self.accesses, self.stopped, self._ticking = 0, False, False
-        self._written: dict[int, int] = {}
+        self._registers: dict[int, int] = {}
+        self._looks: dict[int, set[int]] = defaultdict(set)  # the code that has read each since it was written
         self.cpu = cast(Any, uc.Uc(uc.UC_ARCH_ARM, uc.UC_MODE_THUMB))
         self.cpu.ctl_set_cpu_model(arm.UC_CPU_ARM_CORTEX_M7)
         self.cpu.ctl_set_tcg_buffer_size(TRANSLATIONS_SIZE)
@@ -120,12 +126,18 @@ class Board:
 
     def _read(self, _cpu: object, offset: int, size: int, start: int) -> int:
         self.accesses += 1
-        value = self._written.pop(start + offset, None)
-        return self.random.getrandbits(8 * size) if value is None else value
+        address, counter = start + offset, self.register("PC")
+        if counter in self._looks[address]:
+            self._registers[address] = self.random.getrandbits(32)
+        elif address not in self._registers:  # the core's own registers give the sizes of caches
+            self._registers[address] = self.random.getrandbits(32) * (self._noisy and start != DEVICES[-1].start)
+        self._looks[address].add(counter)
+        return self._registers[address] % (1 << 8 * size)
 
     def _write(self, _cpu: object, offset: int, _size: int, value: int, start: int) -> None:
         self.accesses += 1
-        self._written[start + offset] = value
+        self._registers[start + offset] = value
+        self._looks[start + offset].clear()
         if start + offset == SYSTICK_CONTROL:
             self._ticking = value & TICK_ENABLED == TICK_ENABLED
 

@@ -25,6 +25,7 @@ from btdsec.tracer.program import RESERVED, Segment, Unknown
 MAX_NOTED, MAX_NOTED_BANKS = 200, 4096  # functions, and banks of RAM for all of them
 KERNEL_TICKS = 2_000_000 // TICK  # so long in kernels, the network has been met
 STALL_TICKS = 2000  # without a new function or a peripheral; a delay of a second or two is waited out
+BOARDS = 8
 STACK_WORDS, STACK_ARGUMENTS = 8192, 8
 SHORTEST_CLEARING, SHORTEST_COPY = 16, 32  # bytes
 UNKNOWN = InputError(
@@ -115,6 +116,16 @@ def _leads(graph: CallGraph, called: int | None, callee: int) -> bool:
     return callee in rows or any(row.mnemonic == "bx" and row.operands != "lr" for row in rows.values())
 
 
+def _second(elf: Elf, graph: CallGraph, table: list[int], reached: set[int]) -> _Run:
+    """Noise may lead start-up into an error, so several boards are tried for one that gets as far as the first."""
+    runs = []
+    for number in range(1, BOARDS):
+        runs.append(_Run(elf, graph, table, number, reached if len(reached) > 1 else ()))
+        if reached <= runs[-1].moments.keys():
+            break
+    return max(runs, key=lambda run: len(reached & run.moments.keys()))
+
+
 class Boot:
     def __init__(self, elf: Elf, graph: CallGraph) -> None:
         """This adds to the graph the calls through pointers that it sees."""
@@ -126,9 +137,9 @@ class Boot:
                 graph.link(caller, callee)
         if graph.leading != known:
             first = _Run(elf, graph, table, 0)
-        second = _Run(elf, graph, table, 1, first.moments if len(first.moments) > 1 else ())
+        second = _second(elf, graph, table, set(first.moments))
         both = {
-            entry: (moment, second.moments[entry]) for entry, moment in first.moments.items() if entry in second.moments
+            entry: (each, second.moments[entry]) for entry, each in first.moments.items() if entry in second.moments
         }
         self._moments = {entry: pair for entry, pair in both.items() if _cleared(_known(*pair))}
         self._last = first.last, second.last

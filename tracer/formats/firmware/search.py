@@ -24,6 +24,7 @@ from btdsec.tracer.memory import segment_at
 
 CALL_SITE_REACH = 200  # instructions before a call that may set up its arguments
 SHORT_TRIAL = 3_000_000  # instructions that any function may take
+DECISION_SIZE = 8  # bytes
 MORE = 1.5  # a caller that works so many times as long in kernels does more than call a function once
 
 
@@ -69,16 +70,25 @@ class Search:
                 return found
             return self._tried(entry) or found
         if found := self._tried(entry):
-            return found
+            return self._before_decision(entry, found[entry]) or found
         for callee in self._largest_first(self.graph.callees(entry)):
             found |= self._below(callee)
         return found
 
+    def _before_decision(self, entry: int, outer: Candidate) -> dict[int, Candidate]:
+        """The network inside a function that only reduces its scores to a class and a confidence."""
+        callees, size = self.graph.callees(entry), sum(map(len, outer.signature.outputs))
+        if size > DECISION_SIZE or entry in self.graph.kernels or len(callees) != 1:
+            return {}
+        inner = self._below(callees[0]).items()
+        return {at: c for at, c in inner if MORE * c.length > outer.length and len(c.signature.outputs[0]) > size}
+
     @contextmanager
-    def _bench(self, context: Context) -> Iterator[Bench]:
+    def _bench(self, context: Context, entry: int) -> Iterator[Bench]:
         """A kernel that takes a pointer for a size runs on and on, so each trial gets a share of what is left."""
         lengths = [each.length for found in self._found.values() for each in found.values()]
-        share = max(min(self._left // 2, 4 * max(lengths, default=self._left)), SHORT_TRIAL)
+        size = sum(each.loops + len(each.calls) for each in map(self.graph.function, self.graph.reach(entry)))
+        share = max(min(self._left // 2, 4 * max(lengths, default=self._left), SHORT_TRIAL * size**2 // 8), SHORT_TRIAL)
         with closing(
             Bench(context.elf.image, self.graph, replace(limits.FIRMWARE_INSTRUCTIONS, maximum=share))
         ) as bench:
@@ -90,7 +100,7 @@ class Search:
     def _repeats(self, entry: int, inner: Candidate) -> bool:
         """Whether a caller runs a function more than once, as an interpreter does its layers."""
         context = self.context(entry)
-        with self._bench(context) as bench, suppress(BtdsecError):
+        with self._bench(context, entry) as bench, suppress(BtdsecError):
             bench.run(entry, [value or 0 for value in context.arguments] if context.arguments else bench.areas)
             return bench.work > MORE * inner.length
         return False
@@ -106,7 +116,7 @@ class Search:
         """The first way of calling a function that shows an input and an output, or else the first that runs."""
         results: list[Candidate | BtdsecError] = []
         context = self.context(entry)
-        with self._bench(context) as bench:
+        with self._bench(context, entry) as bench:
             for attempt in self._attempts(bench, context, entry):
                 try:
                     if (found := attempt()).has_ports:

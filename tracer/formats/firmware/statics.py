@@ -18,7 +18,7 @@ from btdsec.tracer.formats.elf import Elf
 from btdsec.tracer.formats.firmware.trials import HURRIED, LONGEST, Bench
 from btdsec.tracer.formats.function.elements import typed
 from btdsec.tracer.formats.function.ports import Signature
-from btdsec.tracer.memory import Spans, merge, words_at
+from btdsec.tracer.memory import Spans, bytes_from, merge, words_at
 from btdsec.tracer.program import Unknown
 
 SMALLEST_INPUT = 12  # bytes; anything shorter is a counter or a flag
@@ -118,6 +118,11 @@ def _candidates(elf: Elf, read: list[range]) -> tuple[list[range], list[range]]:
     return _joined(blank), _joined(filled)
 
 
+def _is_overwritten(bench: Bench, span: range) -> bool:
+    before = bytes_from(bench.image, span.start)[: len(span)]
+    return not np.array_equal(before, bench.emulator.space.view(span.start, len(before)))
+
+
 def _left_unread(bench: Bench, elf: Elf, signature: Signature, seed: int, tail: int) -> dict[int, int]:
     """Each byte that the end of a run writes and does not read again, in the order of writing, with its value."""
     cpu, space, start = bench.emulator.cpu, bench.emulator.space, bench.least - tail
@@ -175,8 +180,9 @@ def static_signature(
     """The signature, and the other blank memory that it reads. It may not use an argument that is None."""
     arguments, unused = tuple(value or 0 for value in given), tuple(n for n, value in enumerate(given) if value is None)
     blank, filled = _candidates(elf, _read_first(bench, elf, entry, arguments))
-    pointed = [span for span in filled if span.start in arguments]
-    inputs = sorted(blank, key=len)[-1:] or pointed[:1] or (filled if len(filled) == 1 else [])
+    # A stored sample may be in place already. Weights are not overwritten, and seldom passed as an argument.
+    likely = [span for span in filled if _is_overwritten(bench, span)] or [s for s in filled if s.start in arguments]
+    inputs = sorted([*blank, *likely], key=len)[-1:] or (filled if len(filled) == 1 else [])
     signature = Signature(entry, arguments, inputs, [], [], unused=unused)
     if not inputs or not (outputs := _output(bench, elf, signature)):
         return signature, []
