@@ -81,7 +81,7 @@ def _variables(elf: Elf, entry: int, rehearsal: Rehearsal) -> set[int]:
     if not elf.image.windows:
         return found.variables
     features = set()
-    for start in found.functions:
+    for start in references(elf.image, elf.entry, elf.relocated).functions | found.functions:
         if any(row.mnemonic == "cpuid" for row in explore(elf.image, start).instructions.values()):
             features |= references(elf.image, start, elf.relocated).variables
     return {at for at in found.variables - features if not rehearsal.space.integer(at, 4) and at + 4 not in features}
