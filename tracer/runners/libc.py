@@ -66,6 +66,8 @@ ONCE_DONE = 2  # in a pthread_once_t, as glibc and Bionic mark it
 
 def plain_name(name: str) -> str:
     """`__expf_finite`, `__memcpy_chk` and C++'s `new` act as `expf`, `memcpy` and `malloc` do."""
+    if name in ("__divsi3", "__udivsi3"):  # libgcc's names
+        return f"aeabi_{'u' * name.startswith('__u')}idiv"
     if name.startswith("__aeabi_mem"):
         return name.rstrip("48")
     if re.fullmatch(r"_Zn[wa][mj](RKSt9nothrow_t)?|_Zd[la]Pv\w*", name):

@@ -62,8 +62,10 @@ class _FirstUses:
             cuts = sorted(np.argsort(-gaps)[:MAX_HOOKS].tolist())
             self.close()
             for first, last in zip([0, *(cut + 1 for cut in cuts)], [*cuts, len(left) - 1], strict=True):
-                if left[first].start < left[last].stop:
-                    self.hooks.append(self.cpu.hook_add(BOTH, self._note, None, left[first].start, left[last].stop - 1))
+                start, stop = left[first].start, left[last].stop
+                if start < stop:  # a hook sees only where an access starts, and a wide read may start a little before
+                    start -= 3 * (start - self.span.start > 2 and self.state[start - self.span.start - 1] == READ)
+                    self.hooks.append(self.cpu.hook_add(BOTH, self._note, None, start, stop - 1))
         return crowded
 
     def close(self) -> None:
@@ -105,17 +107,18 @@ def _candidates(elf: Elf, read: list[range]) -> tuple[list[range], list[range]]:
     stated = Spans(range(s.address, s.address + len(s.source)) for s in elf.image.segments if s.source is not None)
     mapped = Spans(range(s.address, s.end) for s in elf.image.segments)
     unknown = Spans(span for each in elf.image.unknown for span in each.spans)
+    parts = _joined(
+        [part for span in read for part in _runs(~stated.holds(np.arange(span.start, span.stop)), span.start)]
+    )
     blank, filled = [], []
-    for span in read:
-        addresses = np.arange(span.start, span.stop)
-        for part in _runs(~stated.holds(addresses), span.start):
-            places = np.arange(part.start & -4, part.stop, 4)
-            words = words_at(elf.image, places)
-            if np.mean((words == 0) | unknown.holds(places)) > 0.9:
-                blank.append(part)
-            elif np.mean(mapped.holds(words) & (words > 0xFFFF)) < 1 / 8:  # more pointers make it a structure
-                filled.append(part)
-    return _joined(blank), _joined(filled)
+    for part in parts:
+        places = np.arange(part.start & -4, part.stop, 4)
+        words = words_at(elf.image, places)
+        if np.mean((words == 0) | unknown.holds(places)) > 0.9:
+            blank.append(part)
+        elif np.mean(mapped.holds(words) & (words > 0xFFFF)) < 1 / 8:  # more pointers make it a structure
+            filled.append(part)
+    return blank, filled
 
 
 def _is_overwritten(bench: Bench, span: range) -> bool:
