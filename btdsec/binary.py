@@ -182,7 +182,8 @@ class Binary:
 def open_binary(path: Location, **target: Any) -> Binary:
     """The confined binary alone, without decompiling it. The keywords are those of `decompile`'s target."""
     binary = Binary(make_target(path, **target))
-    check_call(binary.program)  # so a file that cannot be loaded or called fails here, not at the first query
+    if binary.program.embedded is None:
+        check_call(binary.program)  # so a file that cannot be loaded or called fails here, not at the first query
     return binary
 
 

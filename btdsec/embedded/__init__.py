@@ -106,7 +106,7 @@ def _inexactness(imported: Imported) -> list[str]:
     sentences = []
     if rounding := sorted({step.op for step in imported.steps if step.rounds}):
         sentences.append(f"The result of {', '.join(rounding)} is rounded from floats, and may be one level off.")
-    if any(step.is_hybrid for step in imported.steps):
+    if any(step.slack for step in imported.steps):
         sentences.append("The interpreter rounds the inputs of layers with 8-bit weights, and the model does not.")
     if any(dtype.name == "float16" for dtype in imported.types.values()):
         sentences.append("The model computes in float32 where the file says float16.")

@@ -26,8 +26,7 @@ from btdsec.verification.observations import Observation
 from btdsec.verification.tolerance import Difference, compare, sensitivity
 
 _STEP_RUNS = 4
-_HYBRID = 0.05  # of an operator's largest result, where its input was rounded to 8 bits
-_HALF = 4e-3  # the same, where it computes in float16
+_HALF = 4e-3  # of an operator's largest result, where it computes in float16
 _USUAL, _WORST = 0.1, 0.5  # of how far the inputs move an output: the median error and the largest
 
 
@@ -67,6 +66,10 @@ def _laid_out(x: Value, flat: np.ndarray) -> np.ndarray:
     return flat.reshape(x.shape).transpose(np.argsort(x.axes)).reshape(x.tensor.shape)
 
 
+def _largest(array: np.ndarray) -> float:
+    return float(np.abs(array.astype(float)).max())
+
+
 def _check_step(step: Step, traces: list[tuple[str, dict[Key, np.ndarray]]]) -> Iterator[Difference]:
     sources: dict[Tensor, Key] = {x.tensor: key for key, x in step.inputs.items()}
     session = Session(Graph(tuple(sources), tuple(x.tensor for x in step.outputs.values())))
@@ -79,8 +82,7 @@ def _check_step(step: Step, traces: list[tuple[str, dict[Key, np.ndarray]]]) -> 
             is_half = expected.dtype == np.float16
             expected = expected.astype(np.float32) if expected.dtype.kind == "f" else expected
             found = compare(name, expected, actual, partial(sensitivity, session, inputs, index))
-            share = _HYBRID if step.is_hybrid else _HALF * is_half
-            excused = 1 if step.rounds else share * np.abs(expected.astype(float)).max()
+            excused = step.slack * _largest(inputs[0]) + _HALF * is_half * _largest(expected) + step.rounds
             yield replace(found, passed=found.passed or found.absolute <= excused)
 
 

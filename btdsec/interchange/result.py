@@ -25,7 +25,7 @@ class Step:
     inputs: dict[Key, Value]  # those that depend on the network's input
     outputs: dict[Key, Value]
     rounds: bool = False  # it rounds floats to levels, so a value near a tie may go either way
-    is_hybrid: bool = False  # the interpreter rounds its input to 8 bits on the fly, and the graph does not
+    slack: float = 0  # of its largest input, by which it may be off: only the interpreter rounds that input to 8 bits
 
 
 @dataclass(frozen=True)

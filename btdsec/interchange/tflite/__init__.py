@@ -13,6 +13,7 @@ from btdsec.interchange import values
 from btdsec.interchange.result import Budget, Imported, Key, Step, reading, refuse_operators
 from btdsec.interchange.tflite import arithmetic, layers, moves
 from btdsec.interchange.tflite.node import Node
+from btdsec.interchange.tflite.sparse import dense
 from btdsec.interchange.values import Operand, Value, held_type
 from btdsec.tracer.errors import StateError, UnsupportedError
 from btdsec.tracer.formats.embedded.tflite import Model, Operator, TensorRecord
@@ -53,6 +54,8 @@ def _refuse_unreadable(model: Model) -> None:
 def _constant(record: TensorRecord) -> np.ndarray:
     if record.data is None:
         return np.zeros(0, record.dtype).reshape(record.shape)  # only an empty one may lack data
+    if record.sparsity is not None:
+        return dense(record.data.view(record.dtype), values.bounded(record.shape), record.sparsity)
     size = math.prod(values.bounded(record.shape)) * record.dtype.itemsize
     return record.data[:size].view(record.dtype).reshape(record.shape)
 
@@ -69,7 +72,7 @@ def _read(operator: Operator, number: int, model: Model, known: dict[int, Operan
         known |= {index: budget.spent(x) for index, x in results.items()}
     inputs: dict[Key, Value] = {index: x for index in operator.inputs if isinstance(x := known.get(index), Value)}
     outputs: dict[Key, Value] = {index: x for index, x in results.items() if isinstance(x, Value)}
-    return Step(operator.name, number, inputs, outputs, node.rounds, node.is_hybrid)
+    return Step(operator.name, number, inputs, outputs, node.rounds, node.slack)
 
 
 def _output(value: Operand, record: TensorRecord) -> Value:

@@ -43,11 +43,22 @@ def _geometry(node: Node, kernel: Shape, dilates: bool = False) -> Geometry:
     return Geometry(kernel, (node.option("StrideH"), node.option("StrideW")), dilations, pads)
 
 
+def _slack(node: Node, output_axis: int) -> float:
+    """With 8-bit weights in a float model, the interpreter rounds the input to 1/127 of its largest element.
+
+    That noise adds up over a sum as the norm of its weights does. This is seven of its standard deviations.
+    """
+    if node.is_quantised or node.records[1].dtype.kind == "f":
+        return 0
+    rows = np.moveaxis(fixed(node.real(1), "weight"), output_axis, 0)
+    return 2 / 127 * float(np.linalg.norm(rows.reshape(len(rows), -1), axis=1).max())
+
+
 def _weighted(node: Node, product: Callable[[Operand, np.ndarray], Value], data: int = 0, bias_index: int = 2) -> Value:
     """`product` sums an input and a weight, with the outputs on the last axis. The weight is input 1."""
     has_bias = node.optional(bias_index) is not None and bool(np.prod(node[bias_index].shape))
     if not node.is_quantised:
-        node.is_hybrid = node.records[1].dtype.kind != "f"
+        node.slack = _slack(node, 3 if node.operator.name == "DEPTHWISE_CONV_2D" else 0)
         total = product(node[data], fixed(node.real(1), "weight"))
         return node.activated(pointwise("Add", total, node.real(bias_index)) if has_bias else total)
     grid, weights = node.grid(data), node.grid(1)
@@ -90,7 +101,7 @@ def _dense(node: Node) -> Value:
 
 
 def _batch_product(node: Node) -> Value:
-    node.is_hybrid = not node.is_quantised and node.records[1].dtype.kind != "f"
+    node.slack = _slack(node, -2 if node.option("AdjY") else -1)
     left, right = (
         moves.transposed(x, (*range(x.ndim - 2), -1, -2)) if node.option(flip) else x
         for x, flip in ((node.real(0), "AdjX"), (node.real(1), "AdjY"))
@@ -130,12 +141,6 @@ def _unit_length(node: Node) -> Value:
     return node.from_real(pointwise("Div", x, pointwise("Max", length, 1e-6)))
 
 
-def _response_norm(node: Node) -> Value:
-    x, size = _channels_first(node.x), 2 * node.option("Radius") + 1
-    attrs = {"alpha": node.option("Alpha") * size, "beta": node.option("Beta"), "bias": node.option("Bias")}
-    return _channels_last(layers.layer("LRN", (layers.maps(x),), x.shape, size=size, **attrs))
-
-
 def _resize(mode: str, node: Node) -> Value:
     corners, centres = node.option("AlignCorners"), node.option("HalfPixelCenters")
     if corners and centres:
@@ -158,7 +163,6 @@ OPERATORS: dict[str, Reader] = {
     "DEPTHWISE_CONV_2D": partial(_convolution, (3, 0, 1, 2)),
     "FULLY_CONNECTED": _dense,
     "L2_NORMALIZATION": _unit_length,
-    "LOCAL_RESPONSE_NORMALIZATION": _response_norm,
     "LOG_SOFTMAX": lambda n: n.from_real(layers.softmax("LogSoftmax", varying(n.real()), -1)),
     "MAX_POOL_2D": partial(_pool, "MaxPool"),
     "RESIZE_BILINEAR": partial(_resize, "linear"),

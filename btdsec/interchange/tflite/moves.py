@@ -124,6 +124,7 @@ def _space_to_depth(node: Node) -> Operand:
 OPERATORS: dict[str, Reader] = {
     "BROADCAST_TO": lambda n: moves.expanded(n[0], n.numbers(1)),
     "CONCATENATION": _concatenate,
+    "DENSIFY": lambda n: n[0],  # a sparse constant is filled in as it is read
     "DEPTH_TO_SPACE": _depth_to_space,
     "EXPAND_DIMS": lambda n: moves.unsqueezed(n[0], n.numbers(1)),
     "FILL": lambda n: moves.expanded(n[1], n.numbers(0)),

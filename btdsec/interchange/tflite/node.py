@@ -56,7 +56,7 @@ class Node:
     def __init__(self, operator: Operator, records: Sequence[TensorRecord], inputs: list[Operand | None]) -> None:
         self.operator, self.inputs = operator, inputs
         self.records, self.result = [records[index] for index in operator.inputs], records[operator.outputs[0]]
-        self.rounds = self.is_hybrid = False
+        self.rounds, self.slack = False, 0.0
 
     def __getitem__(self, index: int) -> Operand:
         if (operand := self.optional(index)) is None:

@@ -41,9 +41,9 @@ class Found:
         return networks.name_of(self.file) + (f"{networks.INSIDE}{self.offset:#x}" if self.offset else "")
 
     @property
-    def fingerprint(self) -> tuple[bytes, int]:
+    def fingerprint(self) -> bytes:
         """Equal for the copies that an app holds for each processor."""
-        return hashlib.sha256(self.data[: self.weights.stop].data).digest(), self.weights.stop
+        return hashlib.sha256(self.data[: self.model.length if self.format == "TFLite" else None].data).digest()
 
 
 def tflite_models(file: Path, data: np.ndarray) -> Iterator[Found]:
@@ -59,7 +59,7 @@ def tflite_models(file: Path, data: np.ndarray) -> Iterator[Found]:
                 continue
             reason = printable(str(cause), 120)
             raise InputError(f"{file} is a truncated or damaged TFLite model ({reason}). Copy it again.") from cause
-        yield Found("TFLite", file, offset, data[offset : offset + model.end], model, model.weights)
+        yield Found("TFLite", file, offset, data[offset : offset + model.length + tflite.TAIL], model, model.weights)
 
 
 def onnx_models(file: Path, data: np.ndarray, *, anywhere: bool) -> Iterator[Found]:

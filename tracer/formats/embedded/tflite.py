@@ -21,7 +21,7 @@ DAMAGE = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeErro
 DECODER = "TFLite_Detection_PostProcess"
 VERSION = 3
 _OPERANDS = 1024  # of one operator
-_TAIL = 1 << 16  # past the start of the last table: more than it and the names behind it take
+TAIL = 1 << 16  # past the start of the last table: more than it and the names behind it take
 _QUANTISED_AXIS = 16  # the place of that field in its table's vtable
 
 
@@ -43,6 +43,7 @@ class TensorRecord:
     axis: int  # along which those two vary
     is_open: bool  # a length besides the batch may be chosen
     oddity: str | None  # what keeps it from being a plain array
+    sparsity: Any  # the schema's reader of where its elements belong, if not all are stored
 
     @property
     def dtype(self) -> np.dtype:
@@ -63,7 +64,7 @@ class Model:
     operators: tuple[Operator, ...]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
-    end: int  # no byte of it lies beyond
+    length: int  # up to its last weight or table. The rest lies within TAIL
     weights: range  # from its first constant to its last
     misplaced_axes: tuple[int, ...]  # the offsets of quantised axes that a vector does not have
     decodes: bool  # it ends in a detector's decoder, which is left out
@@ -89,7 +90,7 @@ def parse(data: np.ndarray) -> Model:
     weights = range(min(spans)[0], max(map(sum, spans)))
     last = max(weights.stop, *(table._tab.Pos for table in (*codes, *buffers, *tensors, *operators)))
     misplaced = tuple(offset for tensor in tensors for offset in _misplaced_axis(tensor))
-    return Model(records, tuple(steps), inputs, outputs, min(last + _TAIL, len(data)), weights, misplaced, decodes)
+    return Model(records, tuple(steps), inputs, outputs, last, weights, misplaced, decodes)
 
 
 def _tables(parent: Any, field: str) -> list[Any]:
@@ -133,20 +134,23 @@ def _tensor(tensor: Any, contents: list[np.ndarray | None]) -> TensorRecord:
         raise ValueError(f"a tensor has {len(lengths):,} axes")
     oddities = {
         "state that is kept between calls": tensor.IsVariable() or kind == "RESOURCE",
-        "sparse weights": tensor.Sparsity() is not None,
         "weights in blocks": quantisation is not None and quantisation.DetailsType(),
         f"the type {kind.lower()}": not _NUMERIC.fullmatch(kind),
     }
     oddity, shape = next((what for what, holds in oddities.items() if holds), None), tuple(lengths.tolist())
     data = contents[tensor.Buffer()] if tensor.Buffer() or contents else None
-    if data is not None and not oddity and len(data) < math.prod(shape) * np.dtype(kind.lower()).itemsize:
+    if (
+        data is not None
+        and not (oddity or tensor.Sparsity())
+        and len(data) < math.prod(shape) * np.dtype(kind.lower()).itemsize
+    ):
         raise ValueError("a constant is shorter than its shape")
     is_open = bool((_array(tensor.ShapeSignatureAsNumpy())[1:16] < 0).any())
     if quantisation is None:
-        return TensorRecord(shape, kind, data, _array(0), _array(0), 0, is_open, oddity)
+        return TensorRecord(shape, kind, data, _array(0), _array(0), 0, is_open, oddity, tensor.Sparsity())
     scale, zero = _array(quantisation.ScaleAsNumpy()), _array(quantisation.ZeroPointAsNumpy())
     axis = quantisation.QuantizedDimension() if len(shape) > 1 else 0
-    return TensorRecord(shape, kind, data, scale, zero, axis, is_open, oddity)
+    return TensorRecord(shape, kind, data, scale, zero, axis, is_open, oddity, tensor.Sparsity())
 
 
 def _misplaced_axis(tensor: Any) -> list[int]:
