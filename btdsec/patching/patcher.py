@@ -83,10 +83,12 @@ class Patcher:
         try:
             differences = self._compared(changes, again.binary, again)
             if wrong := next((difference for difference in differences if not difference.passed), None):
-                names = listing([self.keys[tensor] for tensor in errors or self._culprits(changes)])
+                names = listing([self.keys[tensor] for tensor in self._culprits(changes)])
+                moved = listing([self.keys[tensor] for tensor in errors if tensor not in changes])
+                cause = f"Its bytes also move {moved}" if moved else "The code may hold a part of it"
                 raise VerificationError(
                     f"{names} cannot be written: the patched binary differs from the edited model {wrong}. "
-                    "The code may hold a part of it, or use its bytes for more. Nothing was written; keep it as it is."
+                    f"{cause}. Nothing was written. Keep those values as model.safetensors has them."
                 )
         finally:
             again.close()

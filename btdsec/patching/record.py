@@ -72,7 +72,7 @@ def _caveats(patcher: Patcher, patched: Patched) -> list[str]:
     if coarse:
         caveats.append(f"{listing(coarse)} had to be rounded to the stored type, and was verified as rounded.")
     if patched.unlike:
-        caveats.append(f"Decompiling again gives {listing(patched.unlike)} in another form, with the same outputs.")
+        caveats.append(f"The outputs agree, but decompiling again gives another {listing(patched.unlike)}.")
     return caveats
 
 

@@ -18,6 +18,7 @@ from vendor_samples import INPUTS, library, loaded_answers
 
 import btdsec
 from btdsec.cli import main
+from btdsec.compiling import export_onnx
 from btdsec.graph.pytorch import lower
 from btdsec.patching import edits, signatures
 from btdsec.storage.vectors import without
@@ -126,7 +127,7 @@ def test_the_original_is_never_replaced(tmp_path):
             btdsec.patch(recovered, NEW, output_dir=tmp_path, overwrite=True)
 
 
-@pytest.mark.parametrize("level", ["unfused", "channels_last"])
+@pytest.mark.parametrize("level", ["unfused", "fused"])
 def test_tvm_runs_the_patched_library(level, build, tmp_path):
     """With a BatchNorm, a transposed convolution in groups, and a matrix that is transposed at load time."""
     torch.manual_seed(0)
@@ -136,7 +137,8 @@ def test_tvm_runs_the_patched_library(level, build, tmp_path):
     for value in (*module[1].parameters(), module[1].running_mean, module[1].running_var):
         value.data.uniform_(0.5, 1.5)
     wanted, x = {}, torch.randn(1, 2, 6, 6)
-    copy, _ = patched(build(module, x.shape, level=level), lambda w: wanted.update(shaken(w)) or wanted, tmp_path)
+    source = export_onnx(module, x, fold_batch_norm=False)
+    copy, _ = patched(build(source, level=level), lambda w: wanted.update(shaken(w)) or wanted, tmp_path)
     save_file({key: np.array(value, order="C") for key, value in wanted.items()}, tmp_path / "edited")
     model = runpy.run_path(str(tmp_path / "model.py"))["load"](tmp_path / "edited")
     machine = tvm.relax.VirtualMachine(tvm.runtime.load_module(str(copy)), tvm.cpu())
@@ -200,7 +202,7 @@ def test_bytes_that_two_layers_share_are_refused_by_name(tmp_path):
 def test_a_weight_that_the_code_also_uses_is_refused_by_name(tmp_path):
     """No constant of the model claims those bytes, so only running the patched binary shows it."""
     path = library(tmp_path, "MODEL { with(w, x, y); EACH(o, 3) y[o] = tanhf(y[o] + ((volatile float *)w)[5]); }")
-    with pytest.raises(btdsec.BtdsecError, match=r"^fc1\.weight cannot be written: the patched binary differs"):
+    with pytest.raises(btdsec.BtdsecError, match=r"^fc1\.weight cannot be written: .* also move fc2\.bias"):
         patched(path, lambda _: NEW, tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
