@@ -130,6 +130,15 @@ def test_levels_that_are_only_pooled_are_rounded_once_and_keep_a_gradient_on_the
     assert black.grad.sum() == 4 * 255
 
 
+def test_a_zero_point_that_was_folded_into_the_bias_comes_back():
+    weight, x = grid(4, 3, 1, 1), rng.normal(size=(3, 3, 5, 5)).astype(np.float32)
+    sums = convolve(saturate(op("Round", mul(source(3, 5, 5), 40)), -20), weight)
+    raw = graph_of(saturate(rescale(sums, "single", 7 + 20 * weight.sum(1), 1, 7)))
+    lowered = lower(assert_exact(raw, x, evaluate(raw, [x])[0]))
+    assert "QuantConv2d(3, 4, 1, zero_point=-20)" in lowered.source
+    assert lowered.weights["conv1.bias"].tolist() == [7] * 4
+
+
 def test_a_float_network_that_takes_bytes_stays_a_float_network():
     y = convolve(mul(cast(source(3, 8, 8, dtype="uint8")), 1 / 255), weights(4, 3, 3, 3).value)
     assert operators(simplify(graph_of(mul(y, 2)))) == ["Cast", "Mul", "Conv"]

@@ -111,13 +111,32 @@ def absorb_pad(t: Tensor, usage: Usage) -> Tensor | None:
     amounts, own = np.reshape(pad.attrs["pads"], (2, -1)), np.array(t.attrs.get("pads", 0))
     if pad.attrs.get("mode", "constant") != "constant" or amounts[:, :2].any() or (amounts < 0).any():
         return None
-    fill, weight = int(pad.attrs.get("value", 0)), t.inputs[1].value
-    if (moved := fill - t.attrs["zero_point"]) and own.any():
+    layer, pads = _with_zero_point(t, int(pad.attrs.get("value", 0))), tuple((amounts[:, 2:].ravel() + own).tolist())
+    return layer and with_attrs(with_inputs(layer, pad.inputs[0], *layer.inputs[1:]), pads=pads)
+
+
+def _with_zero_point(layer: Tensor, zero: int) -> Tensor | None:
+    """The same sums from another zero point, which the bias makes up for. Padding would show the difference."""
+    moved, weight = zero - layer.attrs["zero_point"], layer.inputs[1].value
+    if not moved:
+        return layer
+    if any(layer.attrs.get("pads", ())) or not 0 <= zero - layer.attrs["lowest"] <= 255:
         return None
-    sums = (weight.reshape(len(weight), -1) - np.int64(t.attrs.get("weight_zero_point", 0))).sum(axis=1)
-    pads = tuple((amounts[:, 2:].ravel() + own).tolist())
-    layer = with_attrs(with_inputs(t, pad.inputs[0], *t.inputs[1:]), zero_point=fill, pads=pads)
-    return _with_bias(layer, (moved * sums).reshape(-1, *(1,) * (len(t.shape) - 2)))
+    sums = (weight.reshape(len(weight), -1) - np.int64(layer.attrs.get("weight_zero_point", 0))).sum(axis=1)
+    channels = (-1,) + (1,) * (len(layer.shape) - 2) * (layer.op == "QuantConv")
+    return _with_bias(with_attrs(layer, zero_point=zero), (moved * sums).reshape(channels))
 
 
-RULES = (name_product, absorb_pad, absorb_bias)
+def match_zero_point(t: Tensor, usage: Usage) -> Tensor | None:
+    """The code of a layer without padding may not tell its zero point from its bias. The layer before it does."""
+    if "lowest" not in t.attrs or len(t.inputs) < 3:
+        return None
+    x = t.inputs[0]
+    while x.op in SELECTIONS:
+        x = x.inputs[0]
+    is_known = x.op in ("Rescale", "Quantize") and {"min", "max"} & x.attrs.keys()
+    zero = x.attrs.get("zero_point") if is_known else None
+    return None if zero in (None, t.attrs["zero_point"]) else _with_zero_point(t, int(zero or 0))
+
+
+RULES = (name_product, absorb_pad, absorb_bias, match_zero_point)
