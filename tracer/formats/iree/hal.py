@@ -80,6 +80,11 @@ def _fill(target: Place, length: int, pattern: int, width: int) -> HalCommand:
     return HalCommand("fill", (target,), (length, int.from_bytes(word, "little")))
 
 
+def _flattened(buffers: list | None) -> list[HalCommand]:
+    """Up to IREE 3.3, a queue takes a list of command buffers."""
+    return [command for each in buffers or [] for command in (each if isinstance(each, list) else [each])]
+
+
 def _assert_view(view: BufferView, _message: object, element: int, _encoding: int, shape: list[int]) -> None:
     view.dtype = _dtype(element)
     view.shape = checked_shape(shape, view.dtype)
@@ -135,7 +140,7 @@ class Device:
             "device.queue.copy": lambda *a: record(
                 self.commands, HalCommand("copy", (_at(*a[6:8]), _at(*a[4:6])), (a[8],))
             ),
-            "device.queue.execute": lambda *a: self._execute(a[4], []),
+            "device.queue.execute": lambda *a: self._execute(_flattened(a[4]), []),
             "device.queue.execute.indirect": lambda *a: self._execute(a[4], a[-1]),
         }
 

@@ -56,7 +56,13 @@ OPERATIONS: dict[int, Row] = {
     0x1E: ("i4rr", "r", lambda condition, _type, a, b: a if condition else b),
     **_arithmetic("i", 0x22, 0x32, 0x3A, 0x49),
     **_arithmetic("I", 0x2A, 0x36, 0x3D, 0x4E),
+    0x40: ("i", "i", lambda a: a & 0xFF),
+    0x41: ("i", "i", lambda a: a & 0xFFFF),
     0x42: ("I", "i", int),
+    0x43: ("i", "i", lambda a: signed(a & 0xFF, 8)),
+    0x44: ("i", "i", lambda a: a & 0xFF),
+    0x45: ("i", "i", lambda a: signed(a & 0xFFFF, 16)),
+    0x46: ("i", "i", lambda a: a & 0xFFFF),
     0x47: ("i", "I", int),
     0x48: ("i", "I", lambda a: a & 0xFFFF_FFFF),
     0x53: ("rr", "i", operator.is_),
@@ -188,4 +194,4 @@ def _control(frame: Activation, opcode: int) -> None:
         message = printable(frame.code[frame.counter :][:length].decode(errors="replace"))
         raise UnsupportedError(f'The module gave up with "{message}". Use a build for the llvm-cpu backend.')
     else:
-        raise UnsupportedError(f"The module uses the VM operation {opcode:#x}. Use a build with fixed shapes.")
+        raise UnsupportedError(f"The module uses the VM operation {opcode:#x}, which is not interpreted.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,20 @@ from btdsec.tracer.formats.tvm.serial import dtype_of, read_tensor
 from btdsec.tracer.reader import Reader
 
 MAGIC, MAGIC_WITH_SCOPES = 0xD225DE2F4214151D, 0xD225DE2F4214151E
-INT, FLOAT, DTYPE, STRING, SHAPE, TENSOR = 1, 3, 5, 65, 69, 70  # tvm-ffi's type indices
+
+
+class Tags(NamedTuple):
+    """The numbers by which a release marks the kinds of constant."""
+
+    integer: int
+    real: int
+    dtype: int
+    string: int
+    shape: int
+    tensor: int
+
+
+OWN_TAGS, FIRST_FFI_TAGS, FFI_TAGS = Tags(4, 5, 1, 3, 2, 0), Tags(1, 3, 5, 65, 71, 72), Tags(1, 3, 5, 65, 69, 70)
 
 
 class ArgumentKind(IntEnum):
@@ -38,7 +52,7 @@ class Executable:
     words: tuple[int, ...]
 
 
-def read_executable(reader: Reader) -> Executable:
+def read_executable(reader: Reader, tags: Tags = FFI_TAGS) -> Executable:
     magic, _version = reader.integer(), reader.text()
     if magic not in (MAGIC, MAGIC_WITH_SCOPES):
         raise reader.damaged("its bytecode has no header")
@@ -46,7 +60,7 @@ def read_executable(reader: Reader) -> Executable:
     for _ in range(reader.count() if magic == MAGIC_WITH_SCOPES else 0):
         reader.integer()
         reader.text()
-    constants = [_read_constant(reader) for _ in range(reader.count())]
+    constants = [_read_constant(reader, tags) for _ in range(reader.count())]
     return Executable(functions, constants, reader.integers(), reader.integers())
 
 
@@ -57,18 +71,18 @@ def _read_function(reader: Reader) -> RelaxFunction:
     return RelaxFunction(kind, name, start, parameters, registers)
 
 
-def _read_constant(reader: Reader) -> object:
+def _read_constant(reader: Reader, tags: Tags) -> object:
     tag = reader.integer("i")
-    if tag == TENSOR:
+    if tag == tags.tensor:
         return constant_view(read_tensor(reader))
-    if tag == SHAPE:
+    if tag == tags.shape:
         return reader.integers()
-    if tag == STRING:
+    if tag == tags.string:
         return reader.text()
-    if tag == DTYPE:
+    if tag == tags.dtype:
         return dtype_or_void(*reader.unpack("BBH"))
-    if tag in (INT, FLOAT):
-        return reader.unpack("q" if tag == INT else "d")[0]
+    if tag in (tags.integer, tags.real):
+        return reader.unpack("q" if tag == tags.integer else "d")[0]
     raise reader.damaged(f"a constant has the unknown type {tag}")
 
 

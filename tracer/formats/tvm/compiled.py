@@ -45,6 +45,7 @@ class Tracer:
             "TVMBackendAnyListMoveFromPackedReturn": (self._keep, 4),
             "TVMBackendAnyListResetItem": (lambda which, index: self.lists[which].update({index: None}), 2),
             "TVMFFIEnvModLookupFromImports": (self._look_up, 3),
+            "TVMBackendGetFuncFromEnv": (self._look_up, 3),  # up to TVM 0.25
             "TVMFFIFunctionCall": (lambda handle, *rest: self._call(self.objects[handle], *rest), 4),
         }
         self.emulator.library.functions |= {name: partial(_serve, *row) for name, row in imports.items()}

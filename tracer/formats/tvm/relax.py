@@ -3,44 +3,76 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from btdsec.tracer import limits
 from btdsec.tracer.errors import InputError, UnsupportedError
 from btdsec.tracer.formats.elf import Elf
 from btdsec.tracer.formats.tvm import compiled
 from btdsec.tracer.formats.tvm.builtins import Parameter, Runtime, resolved
-from btdsec.tracer.formats.tvm.bytecode import ArgumentKind, Executable, RelaxFunction, read_executable
+from btdsec.tracer.formats.tvm.bytecode import (
+    FFI_TAGS,
+    FIRST_FFI_TAGS,
+    OWN_TAGS,
+    ArgumentKind,
+    Executable,
+    RelaxFunction,
+    Tags,
+    read_executable,
+)
 from btdsec.tracer.formats.tvm.packed import PackedCalls
-from btdsec.tracer.formats.tvm.serial import embedded, read_modules
+from btdsec.tracer.formats.tvm.serial import embedded, read_listed_modules, read_modules
 from btdsec.tracer.memory import without
 from btdsec.tracer.program import Program, View
 from btdsec.tracer.reader import Reader, printable
 from btdsec.tracer.target import Target
 
-PREFIX = "__tvm_ffi_"
-MODULES = PREFIX + "_library_bin"
+
+class Release(NamedTuple):
+    read: Callable[[Reader], dict[str, np.ndarray]]
+    tags: Tags
+    prefix: str = ""  # of its kernels' symbols
+    legacy: bool = False  # see PackedCalls
+
+
+# By the symbol of the serialised modules: TVM 0.22 and later, 0.21, and 0.16 to 0.20.
+RELEASES = {
+    "__tvm_ffi__library_bin": Release(read_modules, FFI_TAGS, "__tvm_ffi_"),
+    "__tvm_ffi_library_bin": Release(read_listed_modules, FIRST_FFI_TAGS),
+    "__tvm_dev_mblob": Release(read_listed_modules, OWN_TAGS, legacy=True),
+}
+KINDS = {"relax.VMExecutable", "relax.Executable"}
 CALL, RETURN, GOTO = 1, 2, 3
 REGISTER, IMMEDIATE, CONSTANT, FUNCTION = range(4)
 VALUE_BITS = 56
 
 
 def claims(elf: Elf) -> bool:
-    return MODULES in elf.symbols
+    """The oldest symbol is Relay's too."""
+    found = _release(elf)
+    return found is not None and not (found[1].legacy and KINDS.isdisjoint(found[1].read(embedded(elf, found[0]))))
+
+
+def _release(elf: Elf) -> tuple[int, Release] | None:
+    return next(((elf.symbols[name], release) for name, release in RELEASES.items() if name in elf.symbols), None)
 
 
 def load(elf: Elf, target: Target) -> Program:
-    symbols, format = elf.symbols, "TVM Relax " + ("executable" if elf.kind == "executable" else "library")
-    reader = embedded(elf, symbols[MODULES])
-    modules = read_modules(reader)
-    if set(modules) != {"relax.VMExecutable"}:
+    format, found = "TVM Relax " + ("executable" if elf.kind == "executable" else "library"), _release(elf)
+    assert found is not None
+    (address, release), reader = found, embedded(elf, found[0])
+    modules = release.read(reader)
+    if len(modules) != 1 or not KINDS.issuperset(modules):
         kinds = printable(", ".join(modules))
         raise UnsupportedError(f"{elf.path} holds TVM modules of the kinds [{kinds}]. Use a Relax build for a CPU.")
-    executable = read_executable(Reader(modules["relax.VMExecutable"], reader.what))
-    kernels = {name.removeprefix(PREFIX): address for name, address in symbols.items() if name.startswith(PREFIX)}
-    image = without(elf.image, range(symbols[MODULES], symbols[MODULES] + len(reader.data)))
-    runtime = Runtime(kernels, PackedCalls(image, legacy=False))
+    executable = read_executable(Reader(next(iter(modules.values())), reader.what), release.tags)
+    named = elf.symbols if release.prefix else elf.functions
+    kernels = {name.removeprefix(release.prefix): at for name, at in named.items() if name.startswith(release.prefix)}
+    image = without(elf.image, range(address, address + len(reader.data)))
+    runtime = Runtime(kernels, PackedCalls(image, legacy=release.legacy))
     main = _main(executable, target)
     count = limits.TABLE_LENGTH.check(main.parameters)
     parameters = [Parameter(None if i else target.input_shape) for i in range(count)]
@@ -77,6 +109,8 @@ class RelaxMachine:
         if function.kind == ArgumentKind.PACKED:
             return self.runtime.call(function.name, arguments)
         if function.kind == ArgumentKind.COMPILED:
+            if self.runtime.calls.legacy:
+                raise UnsupportedError("The graph is machine code from TVM 0.20 or older. Use exec_mode='bytecode'.")
             return compiled.trace(self.executable, self.runtime, function, arguments)
         return self._interpret(function, arguments, limits.GRAPH_DEPTH.check(depth + 1))
 

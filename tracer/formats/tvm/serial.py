@@ -63,3 +63,17 @@ def read_modules(reader: Reader) -> dict[str, np.ndarray]:
         if kind != "_lib":
             modules[kind] = reader.block()
     return modules
+
+
+def read_listed_modules(reader: Reader) -> dict[str, np.ndarray]:
+    """As up to TVM 0.21, where the import tree is one of the list. Only the first unknown kind is given, empty."""
+    modules = {}
+    for _ in range(reader.count()):
+        kind = reader.text()
+        if kind == "_import_tree":
+            _rows, _children = reader.integers(), reader.integers()
+        elif kind.startswith("relax."):
+            modules[kind] = reader.block()
+        elif kind != "_lib":  # each kind has a layout of its own
+            return modules | {kind: reader.take(0)}
+    return modules

@@ -253,7 +253,7 @@ def _flagless_shift(op: str) -> Handler:
 
 
 HANDLERS: dict[str, Handler] = {
-    **dict.fromkeys(("nop", "endbr64", "prefetcht0", "prefetcht1", "prefetchw", "prefetchnta"), lambda m, i: None),
+    **dict.fromkeys(("nop", "endbr64", *(f"prefetch{to}" for to in ("t0", "t1", "t2", "w", "nta"))), lambda m, i: None),
     **dict.fromkeys(("mov", "movabs"), _assign(lambda m, a, b: b.read(m))),
     "movzx": _assign(lambda m, a, b: zext(b.read(m), b.bits)),
     **dict.fromkeys(("movsx", "movsxd"), _assign(lambda m, a, b: sext(b.read(m), b.bits))),
