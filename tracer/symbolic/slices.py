@@ -9,7 +9,8 @@ from __future__ import annotations
 from typing import Any
 
 from btdsec.tracer.symbolic.memory import fetched
-from btdsec.tracer.symbolic.values import Linear, Node, Value, add, apply, interned, parts, sext, zext
+from btdsec.tracer.symbolic.values import Linear, Node, Value, add, apply, integer, interned, parts, sext, zext
+from btdsec.tracer.symbolic.words import field
 
 NARROW = 16  # bits. Wider values may be floats, whose sign tricks are left as they are
 _REBUILT = frozenset(["mul", "and", "or", "xor", "shl", "shr", "sar", "zext", "sext", "zero", "lt", "ltu", "select"])
@@ -72,6 +73,9 @@ class Slices:
 
     def _of_node(self, node: Node, shift: int, bits: int) -> Value | None:
         op, args = node.op, node.args
+        if op in ("opaque", "exit") and bits <= NARROW and shift + bits <= 32:  # a lane that a loop carries
+            lane = field(node if op == "exit" else args[0], shift, bits)
+            return Node("opaque", lane) if _is(lane, "phi") else integer(lane)
         if node.reading is not node:
             return None
         if op in ("fetch", "table"):

@@ -182,9 +182,10 @@ class Dataflow:
             loads, accumulates = self._loads([value])
             distinct = {self._schedule.resolve.address(load.args[0]): self._source(load) for load in loads}
             copies = loads == [self._bare(value)]
-            if not loads:  # the zero of a ReLU that is written as a branch
+            if not loads or own.size < WORD:  # the bound of a clamp that is written as a branch
                 guards = self._schedule.data_guards(own.site.loop, own.guard)
-                loads = self._loads([test for guard in guards for test in _tests(guard)])[0]
+                tested, summed = self._loads([test for guard in guards for test in _tests(guard)])
+                loads, accumulates = loads + tested, accumulates or (summed and own.size < WORD)
             self._flows[store] = Inflow([*map(self._source, loads)], [*distinct.values()], accumulates, copies)
         return self._flows[store]
 

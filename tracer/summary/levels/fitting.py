@@ -87,6 +87,7 @@ class Fitter:
         self.expressions = expressions
         self._fits: dict[tuple, Fit | None] = {}
         self._outlines: set[tuple] = set()
+        self.bounds = {-1, 0, 1, -129, -128, -127, 126, 127, 128, 255, 256}  # that a clamp or a rounding may test for
         self._schemes = list(SCHEMES)
         self.nearest: tuple[float, str] = (math.inf, "")  # how the best of the failed candidates differed
 
@@ -125,6 +126,8 @@ class Fitter:
             if self._holds(fit, points, values) and (
                 domain.size <= ENUMERATED or self._steps_hold(fit, number, curve, domain)
             ):
+                ends = [end - offset for end in (fit.low, fit.high) if end is not None for offset in (0, fit.zero)]
+                self.bounds.update(end + step for end in ends for step in (-1, 0, 1))
                 if fit.scheme in self._schemes:  # a channel that fits several takes its layer's
                     self._schemes.insert(0, self._schemes.pop(self._schemes.index(fit.scheme)))
                 return fit

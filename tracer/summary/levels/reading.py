@@ -21,7 +21,7 @@ from btdsec.tracer.summary.formulas.formula import Formula, Formulas
 from btdsec.tracer.summary.formulas.identities import simplified
 from btdsec.tracer.summary.formulas.reading import FormulaReader
 from btdsec.tracer.summary.formulas.sums import Sums
-from btdsec.tracer.summary.levels.accumulators import EXACT, Accumulators
+from btdsec.tracer.summary.levels.accumulators import EXACT, Accumulators, low_signed
 from btdsec.tracer.summary.levels.bounds import whole_bounds
 from btdsec.tracer.summary.levels.expressions import Expressions
 from btdsec.tracer.summary.levels.fitting import ENUMERATED, WIDTHS, Domain, Fit, Fitter, Width
@@ -60,6 +60,8 @@ class LevelReader:
         self._fitter: Fitter = make.fitter
         self._expressions = self._fitter.expressions
         self._done: dict[int, Pending] = {}
+        self._idle: list[int] = []  # the conditions that chose between equal values
+        self._seen: set[int] = set()
 
     @cached_property
     def _sums(self) -> Accumulators:
@@ -69,13 +71,16 @@ class LevelReader:
 
     def stored(self, row: int, dtype: np.dtype) -> Formula:
         """The level that the row's low bytes hold."""
-        return self._closed(self._pending(row), [Width(8 * dtype.itemsize, dtype.kind == "i")])[0].formula
+        whole, _ = self._closed(self._pending(row), [Width(8 * dtype.itemsize, dtype.kind == "i")])
+        self._note_idle_tests()
+        return whole.formula
 
     def converted(self, row: int) -> Formula | None:
         """The float that a row makes of a level. An accumulator is kept whole, as the code rounds it before scaling."""
         if NAMES[self._dag.code[row]] == "or":
             return self._in_mantissa(row)
         formula = self._closed(self._pending(int(self._dag.args[0, row])), WIDTHS[:1])[0].formula
+        self._note_idle_tests()
         is_accumulator = len(formula.addresses) > 1 or (formula.origins >= 0).any()
         return self._make.of("accumulator", formula) if is_accumulator else formula
 
@@ -113,14 +118,24 @@ class LevelReader:
             where = f"{dag.size[row]} byte(s) at {dag.payload[row] % ALIASES:#x}"
             raise NoLevelsError(f"it reads {where} as an integer, and no level lies there")
         rows = [operand for operand in dag.args[:, row].tolist() if operand]
-        if op == "select" and (comparison := self._test(rows[0])) is not None:
-            (a, first), (b, second) = (self._closed(self._pending(arm)) for arm in rows[1:])
+        return self._selected(*rows) if op == "select" else self._applied(op, list(map(self._pending, rows)))
+
+    def _selected(self, condition: int, first: int, second: int) -> Pending:
+        with suppress(NoLevelsError):
+            if self._pending(first) == self._pending(second):  # copies of one piece of code, or a test to no effect
+                self._idle.append(condition)
+                return self._pending(first)
+        if (comparison := self._test(condition)) is not None:
+            (a, own), (b, other) = (self._closed(self._pending(arm)) for arm in (first, second))
             if a.formula.bits is not None and b.formula.bits is not None:
                 raise NoLevelsError("it computes with the outcome of a test")
-            return self._variable(self._chosen(comparison, a, b), min(first, second))
-        if op == "select" and (test := self._pending(rows[0])).variables:
-            return self._applied(op, [test, *[self._arm(arm, test) for arm in rows[1:]]])
-        return self._applied(op, [self._pending(operand) for operand in rows])
+            return self._variable(self._chosen(comparison, a, b), min(own, other))
+        if not (test := self._pending(condition)).variables:
+            return self._pending(first if self._constant(test) else second)
+        return self._applied("select", [test, self._arm(first, test), self._arm(second, test)])
+
+    def _constant(self, pending: Pending) -> np.ndarray:
+        return self._expressions.evaluate(pending.expression, [np.zeros(1, np.int64)])
 
     def _arm(self, row: int, test: Pending) -> Pending:
         """Under a branch on the data, a store may seem to keep what lay there before. If it does, nothing will fit."""
@@ -129,6 +144,26 @@ class LevelReader:
             if not arm.variables or not set(arm.variables).isdisjoint(test.variables):
                 return arm
         return Pending(self._expressions.of("constant", JUNK), ())
+
+    def _note_idle_tests(self) -> None:
+        """A test that changed nothing may change another element, unless it is only some neighbour's clamp."""
+        dag, seen = self._dag, self._seen
+        while self._idle:
+            if (row := self._idle.pop()) in seen:
+                continue
+            seen.add(row)
+            op, operands = NAMES[dag.code[row]], dag.args[:, row]
+            if op in ("lt", "ltu"):
+                bounds = low_signed(dag.payload[operands[dag.code[operands] == CONSTANT]], 32).tolist()
+                if not self._fitter.bounds.issuperset(bounds):
+                    self._silence()
+            elif op in COMPARISONS or (op == "zero" and operands[0] in self._sums):
+                self._silence()
+            elif op in INTEGER and row not in self._sums:
+                self._idle += operands[operands > 0].tolist()
+
+    def _silence(self) -> None:
+        self._make.silenced.add(self._make.term("flt", (self._make.number(math.pi),)))  # like no formula's own test
 
     def _test(self, row: int) -> Formula | None:
         """The comparison of floats that a row is, perhaps among others."""
@@ -198,7 +233,7 @@ class LevelReader:
         """The value as a formula, under the first of these widths that gives one, and that width's bits."""
         fitter, number = self._fitter, pending.expression
         if not pending.variables:
-            value = self._expressions.evaluate(number, [np.zeros(1, np.int64)])
+            value = self._constant(pending)
             width = widths[len(widths) > 1 and int(value[0]) >> 31 == 1]  # a negative 32-bit constant
             return self._number(int(width(value)[0])), width.bits
         if len(pending.variables) > 1:
@@ -217,7 +252,8 @@ class LevelReader:
             formula = make.of("lookup", x.formula, make.whole(x.domain.low), *map(make.whole, fit.table))
             return Whole(formula, Domain(min(fit.table), max(fit.table)))
         if not fit.multiplier:
-            make.silenced.update(term for term, _ in x.formula.terms if abs(fit.zero) not in LARGE_FLOATS)
+            if abs(fit.zero) not in LARGE_FLOATS:
+                self._silence()
             return self._number(fit.zero)
         if fit.scheme == "affine":
             formula = make.combined(fit.zero, [(x.formula, fit.multiplier)])
