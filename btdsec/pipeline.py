@@ -162,7 +162,7 @@ def _verify(raised: Raised, network: Graph, observer: Observer, program: Program
         runner.name,
         not program.shows_tensors,
         constant=answers_alike(observations),
-        caveats=(*raised.caveats, *caveats.of_size(network, raised.stored)),
+        caveats=(*raised.caveats, *caveats.of_size(network, raised.stored), *caveats.of_supplied(program.image)),
     )
 
 

@@ -50,6 +50,7 @@ class Image:
     unknown: tuple[Unknown, ...] = ()
     carried: tuple[range, ...] = ()  # ascending; they hold whatever an earlier call's input left there
     windows: bool = False  # x86-64 only: its functions follow Microsoft's calling convention, and not System V's
+    supplied: tuple[str, ...] = ()  # the imported routines whose code is btdsec's own
 
 
 @dataclass(frozen=True, eq=False)

@@ -34,6 +34,14 @@ def of_transcriptions(kernels: Sequence[Kernel]) -> list[str]:
     return [sentence] if addresses else []
 
 
+def of_supplied(image: Image) -> list[str]:
+    sentence = (
+        f"The file imports {', '.join(image.supplied)}. btdsec's own code, written from the documented arguments, "
+        "stood in both for recovery and for the runs that verify it, so the library itself was never compared."
+    )
+    return [sentence] if image.supplied else []
+
+
 def of_size(network: Graph, stored: Sequence[Extent]) -> list[str]:
     """A right answer from too large a model is not yet the vendor's architecture."""
     held = sum(len(span) for _, span in stored)

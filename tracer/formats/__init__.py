@@ -13,6 +13,8 @@ import numpy as np
 from btdsec.tracer.companions import head_of
 from btdsec.tracer.errors import InputError, RunError, StateError, UnsupportedError
 from btdsec.tracer.formats import containers, embedded, macho, networks, pe, unreadable
+from btdsec.tracer.formats import containers, macho, networks, onnx_mlir, pe, unreadable
+from btdsec.tracer.formats.aoti import program as aoti
 from btdsec.tracer.formats.elf import Elf, load_elf
 from btdsec.tracer.formats.elf_file import MAGIC
 from btdsec.tracer.formats.firmware import flash
@@ -22,6 +24,7 @@ from btdsec.tracer.formats.iree import module as iree_module
 from btdsec.tracer.formats.iree import program as iree
 from btdsec.tracer.formats.objects import is_object, load_objects
 from btdsec.tracer.formats.startup import started
+from btdsec.tracer.formats.supplied import supplied
 from btdsec.tracer.formats.tvm import executable, relax, relay
 from btdsec.tracer.program import Program
 from btdsec.tracer.reader import Member, map_file, starts_with
@@ -100,8 +103,15 @@ def _refuse_keys(target: Target, what: str, *keys: str) -> None:
 
 
 def _function(elf: Elf, target: Target) -> Program:
-    elf = started(elf, target.setup or ())
-    return _linked(plain.load(elf, target), elf)
+    whole = supplied(elf)  # the system's loader could not open a file with btdsec's routines in it
+    ready = started(whole, target.setup or ())
+    program = _linked(plain.load(ready, target), ready)
+    return program if whole is elf else replace(program, linkage=None)
+
+
+def _compiled(read: Callable[[Elf, Target], Program], elf: Elf, target: Target) -> Program:
+    _refuse_keys(target, "a model with an interface of its own", "setup", "call")
+    return replace(_linked(read(elf, target), elf), linkage=None)
 
 
 def _linked(program: Program, elf: Elf) -> Program:
@@ -146,6 +156,8 @@ BINARIES: list[tuple[Callable[[np.ndarray], bool], Callable[[Target, np.ndarray]
 MODEL_FORMATS: list[tuple[Callable[[Elf], bool], Callable[[Elf, Target], Program]]] = [
     (relax.claims, partial(_tvm, relax.load)),
     (relay.claims, partial(_tvm, relay.load)),
+    (aoti.claims, partial(_compiled, aoti.load)),
+    (onnx_mlir.claims, partial(_compiled, onnx_mlir.load)),
     (firmware.claims, firmware.load),
     (lambda elf: elf.kind == "executable", _executable),
     (lambda _: True, _function),

@@ -17,7 +17,7 @@ from unicorn import x86_const as x86
 from btdsec.tracer import limits
 from btdsec.tracer.architectures import ARCHITECTURES, pointer_size
 from btdsec.tracer.errors import RunError
-from btdsec.tracer.memory import PAGE, PERIPHERALS, AddressSpace
+from btdsec.tracer.memory import PAGE, PERIPHERALS, AddressSpace, is_code
 from btdsec.tracer.program import Image, Isa
 from btdsec.tracer.runners import windows
 from btdsec.tracer.runners.libc import Heap, Library, get_float
@@ -236,6 +236,8 @@ class Emulator:
 
     def _on_import(self, _cpu: object, address: int, _size: int, _user: object) -> None:
         stubs = self.space.stubs
+        if address not in stubs and is_code(self.image, address):
+            return
         self.library.serve(stubs.get(address) or stubs.get(address | 1, "an address between its imports"), self)
 
     def _on_fault(self, _cpu: object, _access: int, address: int, *_: object) -> bool:

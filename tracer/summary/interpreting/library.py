@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from btdsec.tracer.errors import UnsupportedError
 from btdsec.tracer.runners.libc import CLOCKS, HARMLESS, ONCE_DONE, TO_INTEGER, plain_name
 from btdsec.tracer.symbolic.arithmetic import ONE, to_bits
-from btdsec.tracer.symbolic.memory import STACK
+from btdsec.tracer.symbolic.memory import HEAP, STACK
 from btdsec.tracer.symbolic.values import Node, Value, add, apply, integer, sext, zext
 from btdsec.tracer.symbolic.words import bitwise
 
@@ -35,7 +35,7 @@ MATHS: dict[str, Callable[..., Value]] = {
 # The position of the size among each allocator's arguments
 ALLOCATORS = {"malloc": 0, "aligned_alloc": 1, "memalign": 1, "TVMBackendAllocWorkspace": 2}
 IGNORED = {*HARMLESS, "free", "TVMBackendFreeWorkspace", "TVMBackendParallelBarrier", "TVMAPISetLastError"}
-MAX_TEXT = 1 << 16
+MAX_TEXT, STRUCT_SIZE = 1 << 16, 128
 FATAL = {"abort", "exit", "_exit", "__stack_chk_fail", "__assert_fail", "__assert_func"}
 
 
@@ -60,7 +60,9 @@ def call(name: str, interpreter: Interpreter) -> None:
     elif plain in IGNORED:
         isa.give(machine, 0)
     elif plain in ALLOCATORS:
-        isa.give(machine, _allocate(interpreter, isa.argument(machine, ALLOCATORS[plain])))
+        isa.give(
+            machine, _allocate(interpreter, isa.argument(machine, ALLOCATORS[plain]), may_be_struct=plain == "malloc")
+        )
     elif plain in _PROCEDURES:
         isa.give(machine, _PROCEDURES[plain](interpreter, *[isa.argument(machine, i) for i in range(3)]))
     else:
@@ -93,11 +95,13 @@ def _strcmp(interpreter: Interpreter, first: Value, second: Value, _: Value) -> 
     return (a > b) - (a < b)
 
 
-def _allocate(interpreter: Interpreter, size: Value) -> int:
+def _allocate(interpreter: Interpreter, size: Value, *, may_be_struct: bool = False) -> int:
     size = integer(size)
     if not isinstance(size, int):
         raise UnsupportedError("it allocates an amount of memory that is only known when it runs")
-    return interpreter.machine.allocate(size & interpreter.machine.memory.mask)
+    address = interpreter.machine.allocate(size & interpreter.machine.memory.mask)
+    # A small block is likely a struct of pointers. Words are followed through memory only on the stack, so it goes there.
+    return STACK.start + (address - HEAP.start) // 16 if may_be_struct and 0 < size <= STRUCT_SIZE else address
 
 
 def _memset(interpreter: Interpreter, target: Value, byte: Value, length: Value) -> Value:

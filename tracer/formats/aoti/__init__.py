@@ -1,0 +1,1 @@
+"""Libraries from PyTorch's AOTInductor, which call libtorch through its C interface."""
