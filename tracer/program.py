@@ -36,6 +36,7 @@ class Unknown:
 
     spans: tuple[range, ...]
     refusal: InputError
+    name: str = ""  # if it is an imported variable
 
 
 @dataclass(frozen=True, eq=False)

@@ -40,7 +40,7 @@ class Imports:
         if name not in self.variables:
             start = self.zeros.address + GAP + STUB_SIZE * MAX_STUBS + GAP * len(self.variables)
             self.variables[name] = start
-            self.unknown.append(Unknown((range(start, start + GAP),), unresolved(name)))
+            self.unknown.append(Unknown((range(start, start + GAP),), unresolved(name), name))
         return self.variables[name]
 
     def image(self, isa: Isa, segments: list[Segment], base: int, soft_float: bool) -> Image:

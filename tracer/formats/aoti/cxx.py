@@ -6,7 +6,11 @@ import re
 import struct
 import zlib
 from collections.abc import Callable
+from dataclasses import replace
 
+import numpy as np
+
+from btdsec.tracer.program import Image, Segment
 from btdsec.tracer.formats.supplied.session import Handler, Stopped
 
 STRING = "_ZNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEE"
@@ -82,7 +86,16 @@ STREAMS = {
     "_ZNSt7__cxx1118basic_stringstreamIcSt11char_traitsIcESaIcEEC1Ev": 96,
     "_ZNSt7__cxx1119basic_ostringstreamIcSt11char_traitsIcESaIcEEC1Ev": 80,
 }
-DESTRUCTORS = re.compile(r"_ZNSt(6locale|8ios_base|7__cxx111[89]basic_o?stringstream\w*)D[12]Ev")
+STREAM_PARTS = re.compile(r"_ZNSt((6locale|8ios_base)[CD][12]Ev|7__cxx111[89]basic_o?stringstream\w*D1Ev|9basic_ios\w*4initE\w*)")
+
+
+def with_stream_tables(image: Image) -> Image:
+    """The image with the tables that a stream's inlined constructor reads. They put each of its bases at offset 0."""
+    tables = [each for each in image.unknown if each.name.startswith("_ZTT")]
+    starts = (each.spans[0].start for each in tables)
+    segments = [Segment(at, np.array([at + 8 * 48] * 32 + [0] * 32, "<u8").view(np.uint8)) for at in starts]
+    unknown = tuple(each for each in image.unknown if each not in tables)
+    return replace(image, segments=(*image.segments, *segments), unknown=unknown)
 
 
 def handler_of(name: str) -> Handler | None:

@@ -83,7 +83,7 @@ class Model:
     def _handler(self, address: int, name: str) -> Handler | None:
         if name.removeprefix(PREFIX) in METHODS and name.startswith(PREFIX):
             return partial(self._shim, address, name)
-        if name in cxx.STREAMS or cxx.DESTRUCTORS.fullmatch(name):
+        if name in cxx.STREAMS or cxx.STREAM_PARTS.fullmatch(name):
             return partial(self._stream, address, cxx.STREAMS.get(name))
         if INSERTION.match(name):
             return partial(self._insert, name)

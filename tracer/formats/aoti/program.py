@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from btdsec.tracer.errors import UnsupportedError
+from btdsec.tracer.formats.aoti.cxx import with_stream_tables
 from btdsec.tracer.formats.aoti.inputs import inputs_of
 from btdsec.tracer.formats.aoti.model import CREATE, RUN, Model
 from btdsec.tracer.formats.aoti.shim import RECORD
@@ -30,7 +31,7 @@ def claims(elf: Elf) -> bool:
 def load(elf: Elf, target: Target) -> Program:
     if elf.image.isa != "x86-64" or elf.image.windows:
         raise UnsupportedError(f"{elf.path} is an {FORMAT}, which can be read only as built for x86-64 Linux.")
-    model = Model(supplied(elf))
+    model = Model(supplied(replace(elf, image=with_stream_tables(elf.image))))
     with model.session:
         model.create()
         inputs, shapeless = inputs_of(model, target.input_shape)

@@ -122,6 +122,9 @@ class Routine:
 
     @contextmanager
     def when(self, a: Integer, condition: str, b: Integer) -> Iterator[None]:
+        if isinstance(a, int) and isinstance(b, int) and {"<": a < b, "!=": a != b}.get(condition):
+            yield
+            return
         self._compare(a, b)
         self.emit("0f", "Bi", 0x80 | CONDITIONS[condition] ^ 1, 0)
         start = len(self.code)
@@ -130,17 +133,18 @@ class Routine:
 
     @contextmanager
     def loop(self, count: Integer) -> Iterator[Integer]:
-        """Its counter, from 0. The count must be positive."""
+        """Its counter, from 0."""
         if count == 1:
             yield 0
             return
         register, self._depth = COUNTERS[self._depth], self._depth + 1
-        self._leaf(register, 0)
-        head = len(self.code)
-        yield Expression("register", register)
-        self._between("ff", 0, register)  # inc
-        self._compare(Expression("register", register), count)
-        self._repeat(head, "<")
+        with self.when(0, "<", count):
+            self._leaf(register, 0)
+            head = len(self.code)
+            yield Expression("register", register)
+            self._between("ff", 0, register)  # inc
+            self._compare(Expression("register", register), count)
+            self._repeat(head, "!=")
         self._depth -= 1
 
     @contextmanager
