@@ -16,6 +16,7 @@ from btdsec.tracer.architectures import pointer_size
 from btdsec.tracer.errors import RunError
 from btdsec.tracer.memory import PAGE, align
 from btdsec.tracer.runners.machine import missing_import
+from btdsec.tracer.runners.rtabi import HELPERS, Helper
 from btdsec.tracer.runners.space import Space
 
 UNARY = (
@@ -76,7 +77,7 @@ def plain_name(name: str) -> str:
 
 
 def is_served(name: str) -> bool:
-    return plain_name(name) in (*MATH, *TO_INTEGER, *HARMLESS, *ALLOCATION, *MEMORY, *ONCE) or name.startswith("TVM")
+    return plain_name(name) in (*MATH, *TO_INTEGER, *HELPERS, *HARMLESS, *ALLOCATION, *MEMORY, *ONCE) or name.startswith("TVM")
 
 
 @cache
@@ -172,8 +173,7 @@ class Library:
         self.functions |= {name: partial(self._rounded, name) for name in TO_INTEGER}
         self.functions["TVMBackendParallelLaunch"] = self._launch
         self.functions["pthread_once"] = self._once
-        for name in ("idiv", "uidiv", "idivmod", "uidivmod"):
-            self.functions[f"aeabi_{name}"] = partial(_divide, signed=name[0] == "i")
+        self.functions |= {name: partial(_help, helper) for name, helper in HELPERS.items()}
 
     def serve(self, name: str, registers: CallRegisters) -> None:
         function = self.functions.get(plain_name(name))
@@ -269,9 +269,6 @@ def set_float(registers: CallRegisters, index: int, size: int, soft: bool, value
         registers.set_argument(index * size // 4 + word, bits >> 32 * word & 0xFFFF_FFFF)
 
 
-def _divide(registers: CallRegisters, *, signed: bool) -> None:
-    """The ARM run-time ABI returns the quotient in r0 and the remainder in r1."""
-    a, b = (ctypes.c_int32(value).value if signed else value for value in map(registers.argument, (0, 1)))
-    quotient = int(a / b) if b else 0
-    registers.set_argument(0, quotient & 0xFFFF_FFFF)
-    registers.set_argument(1, (a - quotient * b) & 0xFFFF_FFFF)
+def _help(helper: Helper, registers: CallRegisters) -> None:
+    for index, word in enumerate(helper([registers.argument(index) for index in range(4)])):
+        registers.set_argument(index, word)

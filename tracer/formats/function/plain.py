@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,10 +11,11 @@ from pathlib import Path
 import numpy as np
 
 from btdsec.tracer.companions import beside
-from btdsec.tracer.errors import InputError, LimitError, RunError, UnsupportedError
+from btdsec.tracer.errors import BtdsecError, InputError, LimitError, RunError, UnsupportedError
 from btdsec.tracer.formats.elf import Elf
 from btdsec.tracer.formats.entries import entry_named
-from btdsec.tracer.formats.function import calling, fillers
+from btdsec.tracer.formats.function import calling, fillers, records
+from btdsec.tracer.formats.function.callers import witness_of
 from btdsec.tracer.formats.function.calling import Arguments
 from btdsec.tracer.formats.function.first_call import after_first_call, is_new_output, takes_weights
 from btdsec.tracer.formats.function.ports import Signature, with_segments
@@ -114,11 +116,26 @@ def load(elf: Elf, target: Target) -> Program:
 
 def _advised(elf: Elf, target: Target, entry: int) -> Program:
     try:
-        return _load(elf, target, entry)
+        return _as_called(elf, target, entry) or _load(elf, target, entry)
     except (NoNetworkError, RunError, LimitError) as cause:
         if str(cause) in (str(unknown.refusal) for unknown in elf.image.unknown):
             raise
         raise type(cause)(f"{cause}{fillers.advice(elf, entry)} {calling.ADVICE}") from cause
+
+
+def _as_called(elf: Elf, target: Target, entry: int) -> Program | None:
+    """The function with the numbers, constants and structs that its own program gives it."""
+    if target.call is not None or target.weights is not None or (witness := witness_of(elf, entry)) is None:
+        return None
+    image, registers = with_routines(witness.image, entry), dict(enumerate(witness.registers))
+    # A pointer to constants leads to the weights or to a sample input, so those are given up one by one.
+    tables = [i for i, word in registers.items() if witness.is_constant(word) and witness.is_pointer(word)]
+    for free in (None, *tables):
+        given = Arguments({i: word for i, word in registers.items() if witness.is_constant(word) and i != free})
+        with suppress(BtdsecError):
+            signature = signature_of(image, entry, records.learnt(image, entry, given, witness) or given)
+            return program_of(replace(elf, exports=()), target, "plain function", image, signature)
+    return None
 
 
 def _load(elf: Elf, target: Target, entry: int) -> Program:

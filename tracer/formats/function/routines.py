@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from contextlib import closing
+from ctypes import c_int32
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +14,8 @@ from btdsec.tracer.errors import BtdsecError
 from btdsec.tracer.memory import is_code
 from btdsec.tracer.program import Image
 from btdsec.tracer.runners.emulator import Emulator
-from btdsec.tracer.runners.libc import MATH, get_float, host_math, set_float
+from btdsec.tracer.runners.libc import MATH, TO_INTEGER, get_float, host_math, set_float
+from btdsec.tracer.runners.rtabi import HELPERS
 
 INSTRUCTIONS = 20_000  # for one trial
 # Large values expose a clamp, and halves tell the ways of rounding apart.
@@ -25,6 +27,25 @@ ADDEND = 0.3125  # the third operand, which only fma has
 TOLERANCE = 2e-6
 BLOCK, STATE_SIZE = 1000, 1 << 20
 BYTE, LENGTHS = 0x5A, (44, 131)
+_REALS = [*POINTS, (2.5, 2.5), (-1.0, -1.0), (3.0e9, 0.1), (1.0e12, -1.0e-6), (16_777_215.0, 1.0), (7.0, 7.5)]
+_WHOLE = [(1_234_567, 7), (-98_765, 13), (5, -3), (-(1 << 31) + 3, 2), (-77, -5), ((1 << 31) - 1, 31), (16_777_217, 1)]
+_WIDE = [(a * 0x9E37_79B1, b) for a, b in _WHOLE] + [(-(1 << 62) - 12_345, 40), (1 << 50, 0x1234_5678_9), (-3, 63)]
+
+
+def _registers(rows: list, dtype: str) -> list[list[int]]:
+    return [[*np.array(row).astype(dtype).view("<u4").tolist(), 0, 0][:4] for row in rows]
+
+
+# By the helpers' kinds of operand.
+OPERANDS = {
+    ("ff",): _registers(_REALS, "<f4"),
+    ("dd",): _registers(_REALS, "<f8"),
+    ("f",): _registers(_REALS, "<f4"),
+    ("d",): _registers(_REALS, "<f8"),
+    ("i", "u", "ii", "uu"): _registers(_WHOLE, "<i4"),
+    ("l", "q", "ll", "qq"): _registers(_WIDE, "<i8"),
+    ("lu", "qu"): _registers([(a, b) for a, b in _WIDE if 0 <= b < 64], "<i8"),
+}
 
 
 class Trials:
@@ -34,7 +55,35 @@ class Trials:
         self.source, self.target = (emulator.library.heap.allocate(256) for _ in range(2))
 
     def name(self, entry: int) -> str | None:
-        return self._math(entry, "f") or self._math(entry, "d") or self._memory(entry) or self._allocator(entry)
+        maths = self._helper(entry) or self._math(entry, "f") or self._math(entry, "d")
+        return maths or self._memory(entry) or self._allocator(entry)
+
+    def _helper(self, entry: int) -> str | None:
+        """One of Arm's run-time ABI, which must agree on every bit."""
+        for kinds, rows in OPERANDS.items() if self.emulator.image.isa == "arm" else ():
+            names = [name for name, helper in HELPERS.items() if helper.operands in kinds and "cmpun" not in name]
+            for words in rows:
+                self.emulator.prepare(words)
+                if not names or not self._returns(entry):
+                    break
+                after = [self.emulator.argument(i) for i in range(4)]
+                names = [name for name in names if (own := HELPERS[name](words)) == after[: len(own)]]
+            else:
+                if names:
+                    return f"__{names[0]}"
+        return self._unordered(entry) if self.emulator.image.isa == "arm" else None
+
+    def _unordered(self, entry: int) -> str | None:
+        """On ordinary numbers it answers zero, as many a function does."""
+        pairs = [(1.0, math.nan), (math.nan, 1.0), (1.0, 2.0), (2.0, 1.0), (1.0, 1.0), (math.inf, 1.0)]
+
+        def agrees(name: str, words: list[int]) -> bool:
+            self.emulator.prepare(words)
+            return self._returns(entry) and [self.emulator.argument(0)] == HELPERS[name](words)
+
+        kinds = {"aeabi_fcmpun": "<f4", "aeabi_dcmpun": "<f8"}
+        names = (name for name, kind in kinds.items() if all(agrees(name, row) for row in _registers(pairs, kind)))
+        return next((f"__{name}" for name in names), None)
 
     def _returns(self, entry: int) -> bool:
         try:
@@ -47,15 +96,18 @@ class Trials:
         size = 4 if kind == "f" else 8
         count = 3 if kind == "f" else 2  # a third double would not fit in ARM's core registers
         names = [name for name, (operand, arity) in MATH.items() if operand == kind and arity <= count]
+        roundings = [name for name, like in TO_INTEGER.items() if MATH[like][0] == kind and name.startswith("ll")]
         for point in np.array([(a, b, ADDEND) for a, b in POINTS], np.float32).tolist():
             self.emulator.prepare([0] * 4)
             for index, value in enumerate(point[:count]):
                 set_float(self.emulator, index, size, self.soft, value)
-            if not names or not self._returns(entry):
+            if not (names or roundings) or not self._returns(entry):
                 return None
             result = get_float(self.emulator, 0, size, self.soft)
             names = [name for name in names if _agree(result, host_math(name)(*point[: MATH[name][1]]))]
-        return next(iter(names), None)
+            whole = c_int32(self.emulator.cpu.reg_read(self.emulator.convention.result)).value
+            roundings = [name for name in roundings if whole == host_math(TO_INTEGER[name])(point[0])]
+        return next(iter([*names, *roundings]), None)
 
     def _memory(self, entry: int) -> str | None:
         pattern = np.arange(1, 256, dtype=np.uint8)

@@ -19,7 +19,7 @@ MINOR = 4  # a function with this many times less work than a network is a helpe
 
 
 def _entries(elf: Elf) -> list[int]:
-    """A program exports nothing, so any of its functions may be the one."""
+    """What the file offers. A program exports nothing, so all of its functions count."""
     names = [*elf.functions] if elf.kind == "executable" else elf.exports
     start_up = {*elf.setup, *elf.constructors}
     return [entry for entry in (elf.functions[name] for name in names) if entry not in start_up]
@@ -38,7 +38,7 @@ def _sizes(program: Program) -> tuple[int, int]:
 def only_network(elf: Elf, load: Callable[[int], Program]) -> Program:
     """The outermost function that multiplies in loops, and that turns an input into an output when it is run."""
     entries, is_program = _entries(elf), elf.kind == "executable"
-    graph = CallGraph(elf, [*[elf.entry] * is_program, *entries])
+    graph = CallGraph(elf, [elf.entry] if is_program else entries)
     if not is_program and len(roots := graph.roots(entries)) == 1 and graph.ranked(entries) in ([], roots):
         return load(roots[0])
     ranked = graph.ranked([entry for entry in graph.functions if entry != elf.entry] if is_program else entries)

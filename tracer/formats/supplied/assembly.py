@@ -73,6 +73,8 @@ class Routine:
 
     def finish(self, result: Integer = 0) -> bytes:
         self._evaluate(result)
+        for register in (RCX, RDX, RSI, RDI, R8, R9, R10, R11):  # or the summary would work out what loops left there
+            self._between("33", register, register)  # xor
         for register, slot in zip(SAVED, self._saved, strict=True):
             self._at_frame("", "8b", register, slot)
         return bytes(self.code) + bytes.fromhex("c9 c3")  # leave; ret

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING
 
 from btdsec.tracer.errors import UnsupportedError
 from btdsec.tracer.runners.libc import CLOCKS, HARMLESS, ONCE_DONE, TO_INTEGER, plain_name
+from btdsec.tracer.runners.rtabi import HELPERS
+from btdsec.tracer.summary.interpreting import rtabi
 from btdsec.tracer.symbolic.arithmetic import ONE, to_bits
 from btdsec.tracer.symbolic.memory import HEAP, STACK
 from btdsec.tracer.symbolic.values import Node, Value, add, apply, integer, sext, zext
-from btdsec.tracer.symbolic.words import bitwise
+from btdsec.tracer.symbolic.words import choice
 
 if TYPE_CHECKING:
     from btdsec.tracer.summary.interpreting.interpreter import Interpreter
@@ -36,6 +38,7 @@ MATHS: dict[str, Callable[..., Value]] = {
 ALLOCATORS = {"malloc": 0, "aligned_alloc": 1, "memalign": 1, "TVMBackendAllocWorkspace": 2}
 IGNORED = {*HARMLESS, "free", "TVMBackendFreeWorkspace", "TVMBackendParallelBarrier", "TVMAPISetLastError"}
 MAX_TEXT, STRUCT_SIZE = 1 << 16, 128
+HALF = int(to_bits(0.5))
 FATAL = {"abort", "exit", "_exit", "__stack_chk_fail", "__assert_fail", "__assert_func"}
 
 
@@ -55,6 +58,8 @@ def call(name: str, interpreter: Interpreter) -> None:
         rounding = TO_INTEGER[plain]
         operand = (isa.float_argument if rounding.endswith("f") else isa.double_argument)(machine, 0)
         _give_wide(interpreter, Node("ftoi", MATHS[rounding.removesuffix("f") + "f"](operand, 0)))
+    elif plain in HELPERS:
+        rtabi.call(plain, machine.state)
     elif plain in CLOCKS:
         isa.give(machine, Node("undefined"))
     elif plain in IGNORED:
@@ -71,8 +76,8 @@ def call(name: str, interpreter: Interpreter) -> None:
 
 
 def _rounded_away(x: Value) -> Value:
-    """As compilers inline it: the float just under a half, with the sign of x, is added and the fraction dropped."""
-    return Node("trunc", Node("fadd", x, bitwise("or", bitwise("and", x, 0x8000_0000), 0x3EFF_FFFF)))
+    """To the nearest whole number, and a tie away from zero."""
+    return choice(Node("flt", x, 0), Node("ceil", Node("fsub", x, HALF)), Node("floor", Node("fadd", x, HALF)))
 
 
 def _give_wide(interpreter: Interpreter, result: Value) -> None:
@@ -100,7 +105,7 @@ def _allocate(interpreter: Interpreter, size: Value, *, may_be_struct: bool = Fa
     if not isinstance(size, int):
         raise UnsupportedError("it allocates an amount of memory that is only known when it runs")
     address = interpreter.machine.allocate(size & interpreter.machine.memory.mask)
-    # A small block is likely a struct of pointers. Words are followed through memory only on the stack, so it goes there.
+    # A small block may be a struct of pointers. Words are followed through memory on the stack, so it goes there.
     return STACK.start + (address - HEAP.start) // 16 if may_be_struct and 0 < size <= STRUCT_SIZE else address
 
 
@@ -138,24 +143,11 @@ def _launch(interpreter: Interpreter, task: Value, closure: Value, count: Value)
     return 0
 
 
-def _divide(op: str, extend: Callable[[Value, int], Value]) -> Callable[[Interpreter, Value, Value, Value], Value]:
-    """The ARM run-time ABI's division, which leaves the remainder in r1."""
-
-    def divide(interpreter: Interpreter, a: Value, b: Value, _: Value) -> Value:
-        quotient = apply(op, extend(a, 32), extend(b, 32))
-        interpreter.machine.state["r1"] = add(a, apply("mul", quotient, b), -1)
-        return quotient
-
-    return divide
-
-
 _PROCEDURES: dict[str, Callable[[Interpreter, Value, Value, Value], Value]] = {
     "memset": _memset,
     "memcpy": _memcpy,
     "memmove": _memcpy,
     "TVMBackendParallelLaunch": _launch,
-    **dict.fromkeys(("aeabi_idiv", "aeabi_idivmod"), _divide("sdiv", sext)),
-    **dict.fromkeys(("aeabi_uidiv", "aeabi_uidivmod"), _divide("udiv", zext)),
     **dict.fromkeys(("__aeabi_memcpy", "__aeabi_memmove"), _memcpy),
     "__aeabi_memclr": lambda i, to, length, _: _memset(i, to, 0, length),
     "__aeabi_memset": lambda i, to, length, byte: _memset(i, to, byte, length),
