@@ -12,8 +12,7 @@ import numpy as np
 
 from btdsec.tracer.companions import head_of
 from btdsec.tracer.errors import InputError, RunError, StateError, UnsupportedError
-from btdsec.tracer.formats import containers, embedded, macho, networks, pe, unreadable
-from btdsec.tracer.formats import containers, macho, networks, onnx_mlir, pe, unreadable
+from btdsec.tracer.formats import containers, embedded, macho, networks, onnx_mlir, pe, unreadable
 from btdsec.tracer.formats.aoti import program as aoti
 from btdsec.tracer.formats.elf import Elf, load_elf
 from btdsec.tracer.formats.elf_file import MAGIC

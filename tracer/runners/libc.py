@@ -77,7 +77,15 @@ def plain_name(name: str) -> str:
 
 
 def is_served(name: str) -> bool:
-    return plain_name(name) in (*MATH, *TO_INTEGER, *HELPERS, *HARMLESS, *ALLOCATION, *MEMORY, *ONCE) or name.startswith("TVM")
+    return plain_name(name) in (
+        *MATH,
+        *TO_INTEGER,
+        *HELPERS,
+        *HARMLESS,
+        *ALLOCATION,
+        *MEMORY,
+        *ONCE,
+    ) or name.startswith("TVM")
 
 
 @cache

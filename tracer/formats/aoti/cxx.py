@@ -10,8 +10,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from btdsec.tracer.program import Image, Segment
 from btdsec.tracer.formats.supplied.session import Handler, Stopped
+from btdsec.tracer.program import Image, Segment
 
 STRING = "_ZNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEE"
 LOCAL = 15  # characters that a string holds in itself, behind its pointer and its length
@@ -86,7 +86,9 @@ STREAMS = {
     "_ZNSt7__cxx1118basic_stringstreamIcSt11char_traitsIcESaIcEEC1Ev": 96,
     "_ZNSt7__cxx1119basic_ostringstreamIcSt11char_traitsIcESaIcEEC1Ev": 80,
 }
-STREAM_PARTS = re.compile(r"_ZNSt((6locale|8ios_base)[CD][12]Ev|7__cxx111[89]basic_o?stringstream\w*D1Ev|9basic_ios\w*4initE\w*)")
+STREAM_PARTS = re.compile(
+    r"_ZNSt((6locale|8ios_base)[CD][12]Ev|7__cxx111[89]basic_o?stringstream\w*D1Ev|9basic_ios\w*4initE\w*)"
+)
 
 
 def with_stream_tables(image: Image) -> Image:

@@ -42,7 +42,7 @@ class Witness:
         return list(struct.unpack(f"<{count}Q", held.ljust(8 * count, b"\0")))
 
 
-class _Reached(Exception):  # noqa: N818
+class _Reached(Exception):
     def __init__(self, call: Stopped) -> None:
         self.call = call
 

@@ -12,7 +12,7 @@ from btdsec.tracer.runners.rtabi import HELPERS
 from btdsec.tracer.summary.interpreting import rtabi
 from btdsec.tracer.symbolic.arithmetic import ONE, to_bits
 from btdsec.tracer.symbolic.memory import HEAP, STACK
-from btdsec.tracer.symbolic.values import Node, Value, add, apply, integer, sext, zext
+from btdsec.tracer.symbolic.values import Node, Value, add, apply, integer, zext
 from btdsec.tracer.symbolic.words import choice
 
 if TYPE_CHECKING:
