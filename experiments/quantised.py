@@ -57,7 +57,10 @@ def build(folder: Path) -> None:
 
 def recover(folder: Path) -> None:
     for name in ("float", "int8"):
-        words, started = [folder / f"{name}.vmfb", f"output_dir={folder / name}", "overwrite=true"], time.perf_counter()
+        words, started = (
+            [str(folder / f"{name}.vmfb"), f"output_dir={folder / name}", "overwrite=true"],
+            time.perf_counter(),
+        )
         subprocess.run([sys.executable, "-m", "btdsec", "decompile", *words], check=True)
         print(f"The {name} build was recovered in {time.perf_counter() - started:.1f} s")
 

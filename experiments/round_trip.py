@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -55,7 +56,7 @@ def in_c(compilers: tuple[str, ...], name: str, seed: int, folder: Path) -> Path
     return folder / name
 
 
-BUILDS = {
+BUILDS: dict[str, Callable[[int, Path], Path]] = {
     **{level: partial(tvm, level) for level in LEVELS},
     "iree": iree,
     "c": partial(in_c, COMPILERS, "model.so"),

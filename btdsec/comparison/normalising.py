@@ -36,8 +36,8 @@ def normal_form(graph: Graph) -> Network:
     forms = {tensor: _input(tensor, names[tensor], index) for index, tensor in enumerate(graph.inputs)}
     with np.errstate(all="ignore"):
         for tensor in (tensor for tensor in order if not is_constant(tensor)):
-            arguments = (tensor, names[tensor], *(forms[source] for source in variables(tensor)))
-            form = RULES.get(tensor.op, _other)(*arguments) or _other(*arguments)
+            name, inputs = names[tensor], [forms[source] for source in variables(tensor)]
+            form = RULES.get(tensor.op, _other)(tensor, name, *inputs) or _other(tensor, name, *inputs)
             forms[tensor] = form.settled(names[tensor]) if users[tensor] > 1 else form
         ports = enumerate(zip(graph.outputs, numbered("output", len(graph.outputs)), strict=True))
         layers = _ordered([_output(tensor, name, index, forms.get(tensor)) for index, (tensor, name) in ports])
@@ -119,7 +119,8 @@ def _gated(gate: Rule) -> Rule:
 
     def rule(t: Tensor, name: str, x: Affine) -> Affine | None:
         x = x.without_zero().settled(name)
-        return _multiply(t, name, x, gate(t, name, x))
+        factor = gate(t, name, x)
+        return None if factor is None else _multiply(t, name, x, factor)
 
     return rule
 

@@ -17,7 +17,8 @@ _LOOK_AHEAD = 6  # layers that one side may have had inserted
 def pair_layers(first: Sequence[Layer], second: Sequence[Layer]) -> dict[Layer, Layer]:
     readers: dict[Layer | None, list[Layer]] = defaultdict(list)
     for layer in second:
-        for source in dict.fromkeys([edge.layer for edge in layer.edges] or [None]):
+        sources: list[Layer | None] = [edge.layer for edge in layer.edges]
+        for source in dict.fromkeys(sources or [None]):
             readers[source].append(layer)
     twins = _twins(first, second)
     taken, pairs, nearest = set(twins.values()), dict[Layer, Layer](), dict[Layer, Layer | None]()

@@ -50,7 +50,7 @@ def _cropped(weight: Numbers, window: Window) -> tuple[Numbers, Window]:
         used = np.flatnonzero(((places >= 0) & (places < length)).any(axis=1)).tolist() or [0]
         kept.append(slice(used[0], used[-1] + 1))
     before = tuple(n - part.start * gap for n, part, gap in zip(window.before, kept, window.dilations, strict=True))
-    weight = _each(weight, lambda array: array[(..., *kept)])
+    weight = _each(weight, lambda array: array[(slice(None), slice(None), *kept)])
     return weight, replace(window, kernel=weight.values.shape[2:], before=before)
 
 

@@ -42,7 +42,10 @@ class WeightAddresses:
 
     def at(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """The addresses of every pair of these rows and columns."""
-        return self.first[rows, None] + self.relative[np.ix_(rows if len(self.relative) > 1 else [0], columns)]
+        return (
+            self.first[rows, None]
+            + self.relative[np.ix_(rows if len(self.relative) > 1 else np.zeros(1, int), columns)]
+        )
 
 
 @dataclass(frozen=True)

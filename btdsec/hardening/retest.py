@@ -54,7 +54,7 @@ def attacked(runs: list[Run], before: Engagement, after: Engagement) -> list[Rec
     for run in runs:
         row: Record = {"name": run.name, "eps": run.eps}
         for side, engagement in zip(SIDES, (before, after), strict=True):
-            keys = run.keys | ({} if run.eps is None else {"eps": run.eps})
+            keys: dict[str, Any] = run.keys | ({} if run.eps is None else {"eps": run.eps})
             row[side] = _figures(engagement.run(run.name, limit=run.limit, jpeg=False, **keys).summary)
         counts = ("{count} of {total}".format(**row[side]["binary"]) for side in SIDES)
         log.info("%s%s: %s before, and %s after", run.name, f" at {eps_text(run.eps)}" if run.eps else "", *counts)

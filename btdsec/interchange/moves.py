@@ -59,7 +59,7 @@ def cut(x: Operand, parts: dict[int, slice]) -> Operand:
     """Python's slices, by axis."""
     parts = {axis_of(axis, x.ndim): part for axis, part in parts.items()}
     if isinstance(x, np.ndarray):
-        return x[(*(parts.get(axis, slice(None)) for axis in range(x.ndim)), ...)]
+        return np.asarray(x[tuple(parts.get(axis, slice(None)) for axis in range(x.ndim))])
     ranges = [range(length) for length in x.tensor.shape]
     for axis, part in parts.items():
         ranges[x.axes[axis]] = range(x.shape[axis])[part]

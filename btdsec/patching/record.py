@@ -22,7 +22,7 @@ FOLDER = "patched"
 def report_of(patcher: Patcher, patched: Patched, stage: Path, folder: Path) -> dict[str, Any]:
     """Also writes the patched binary's model. Its paths are those that the files will have in `folder`."""
     patched.recovered.write_model(stage)
-    tensors = [
+    tensors: list[dict[str, Any]] = [
         {
             "name": patcher.keys[tensor],
             "changed": int((value != tensor.value).sum()),

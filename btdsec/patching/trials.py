@@ -86,7 +86,7 @@ def _effects(
     rng = np.random.default_rng(0)
     codes = [rng.integers(3 * STEP // 2, 3 * STEP, len(vector.offsets)) / STEP for vector in vectors]
     nudges, moves = [], []
-    for gains in ([1.0] * len(codes), codes):
+    for gains in ([np.ones_like(code) for code in codes], codes):
         copies = fresh()
         nudges.append([_nudge(vector, gain, copies) for vector, gain in zip(vectors, gains, strict=True)])
         if not (weights := decompiled(copies)):

@@ -73,7 +73,9 @@ class Stages:
         kernels, compared = [], set[float]()
         for number, (stage, port) in enumerate(zip(self._stages, ports, strict=True), 1):
             reread: list[tuple[Placed, Layout]] = []
-            audit = typed(partial(self._audit, stage, regions, aliases), stage.size, port and port.buffer.dtype)
+            audit = typed(
+                partial(self._audit, stage, regions, aliases), stage.size, port.buffer.dtype if port else None
+            )
             view = port or View(Buffer(len(stage.addresses), audit.dtype))
             kernels.append(identify(self._site(stage, view, [*regions], audit, reread)))
             if not final and (better := candidates.for_network_input(regions[0].placed, reread)):

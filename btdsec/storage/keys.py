@@ -9,7 +9,7 @@ from btdsec.graph.ops import is_constant
 
 def constants_by_key(network: Graph) -> dict[str, Tensor]:
     """Equal weights of two layers are one tensor under two keys. A scalar is left out, unless it is a layer's own."""
-    names, found = name_tensors(network), {}
+    names, found = name_tensors(network), dict[str, Tensor]()
     for tensor in in_order(network.outputs, network.inputs):
         if own := parameters(tensor):
             found |= {f"{names[tensor]}.{role}": parameter for role, parameter in own.items()}

@@ -64,7 +64,8 @@ def parsed(text, tmp_path, opset=13):
 
 
 def test_channels_last_with_an_open_size(tmp_path):
-    path = parsed("""net (float[N, H, W, 1] x) => (float[N, A, B, 2] y) <float[2, 1, 2, 2] w = {1, 2, 3, 4, 0, 1, 0, -1}> {
+    path = parsed("""net (float[N, H, W, 1] x) => (float[N, A, B, 2] y)
+        <float[2, 1, 2, 2] w = {1, 2, 3, 4, 0, 1, 0, -1}> {
         first = Transpose<perm = [0, 3, 1, 2]>(x)
         sums = Conv<auto_pad = "SAME_LOWER", strides = [2, 2]>(first, w)
         last = Transpose<perm = [0, 2, 3, 1]>(sums)

@@ -85,4 +85,4 @@ def _is_random(data: np.ndarray) -> bool:
     starts = range(0, len(data) - BLOCK + 1, max(BLOCK, len(data) // 64))
     shares = [np.bincount(data[start : start + BLOCK], minlength=256) / BLOCK for start in starts]
     entropies = [-(share * np.log2(share + 1e-12)).sum() for share in shares]
-    return bool(entropies) and np.mean(np.array(entropies) > RANDOM_BITS) > 0.8
+    return bool(entropies and np.mean(np.array(entropies) > RANDOM_BITS) > 0.8)

@@ -37,7 +37,7 @@ class Machine:
     ) -> None:
         """`stale` holds the instructions, each with a word, that must load it from memory after all."""
         self.memory, self.call, self._stale = memory, call, stale
-        self.tracked: list[tuple[int, int, Site, Value]] = []  # each such load's instruction, word, site and value
+        self.tracked: list[tuple[int, int, Site, Any]] = []  # each such load's instruction, word, site and value
         self.state = State(self._initial)
         self.guard: Guard = True
         self.loop: Loop | None = None

@@ -11,7 +11,7 @@ from btdsec.interchange import layers, moves
 from btdsec.interchange.onnx.node import Node, Reader, array_of, keeping_type
 from btdsec.interchange.values import Operand, UnreadableError, Value, bounded, cast, fixed, held_type
 
-_LITERALS = {"value_float": FLOAT, "value_floats": FLOAT, "value_int": np.int64, "value_ints": np.int64}
+_LITERALS = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
 
 
 def _constant(node: Node) -> np.ndarray:
@@ -29,7 +29,7 @@ def _filled(node: Node) -> np.ndarray:
 def _range(node: Node) -> np.ndarray:
     start, stop, step = (fixed(operand, "bounds").item() for operand in node.operands)
     bounded([(stop - start) / step])
-    return np.arange(start, stop, step, node[0].dtype)
+    return np.arange(start, stop, step, dtype=node[0].dtype)
 
 
 def _reshape(node: Node) -> Operand:

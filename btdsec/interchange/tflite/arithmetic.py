@@ -23,7 +23,7 @@ _UNARY = {
 _TESTS = {"EQUAL": "Equal", "LESS": "Less", "LESS_EQUAL": "LessOrEqual", "LOGICAL_AND": "And", "LOGICAL_OR": "Or"}
 
 
-def _in_floats(compute: Callable[..., Operand]) -> Reader:
+def _in_floats(compute: Callable[..., Operand]) -> Callable[[Node], Operand]:
     def read(node: Node) -> Operand:
         y = compute(*map(node.real, range(len(node.inputs))))
         return node.from_real(y) if isinstance(y, Value) else y

@@ -26,7 +26,7 @@ from btdsec.tracer.summary.levels.bounds import ROUNDINGS
 Part = Formula | Term
 OPS = OPERATORS | COMPARISONS | EXTREMES
 OPS |= {"lookup": "Lookup", **{f"rescale {scheme}": "Rescale" for scheme in SCHEMES}}
-FUNCTIONS = curves.FUNCTIONS | {
+FUNCTIONS: dict[str, Any] = curves.FUNCTIONS | {
     "accumulator": lambda x: x,
     "lookup": lambda x, first, *table: np.take(table, np.int64(x - first), mode="clip"),
     **{f"rescale {name}": lambda *args, f=f: f(*map(np.int64, args)) for name, f in SCHEMES.items()},

@@ -60,7 +60,8 @@ def test_sizes_are_taken_from_the_program_that_calls(tmp_path):
 
 
 def test_two_inputs_need_no_key(tmp_path):
-    code = "void f(float *a, float *b, float *y) { float x[21]; for (int i = 0; i < 21; i++) x[i] = a[i] + b[i]; net(x, y); }"
+    code = "void f(float *a, float *b, float *y) { float x[21]; "
+    code += "for (int i = 0; i < 21; i++) x[i] = a[i] + b[i]; net(x, y); }"
     program = load(Target(compile_c(NETWORK + code, tmp_path / "m.so")))
     assert [view.buffer.size for view in program.inputs] == [21, 21]
 

@@ -31,7 +31,8 @@ def convolution():
     return f"__xla_cpu_runtime_EigenConv2DF32(0L, y, x, w, {sizes});", y.permute(0, 2, 3, 1).numpy()
 
 
-SGEMM = "void cblas_sgemm(int, int, int, int, int, int, float, const float *, int, const float *, int, float, float *, int);"
+SGEMM = """void cblas_sgemm(int, int, int, int, int, int, float, const float *, int,
+                           const float *, int, float, float *, int);"""
 SGEMV = "void cblas_sgemv(int, int, int, int, float, const float *, int, const float *, int, float, float *, int);"
 CALLS = {
     "XLA's convolution": convolution(),
@@ -49,7 +50,8 @@ CALLS = {
     ),
     "cblas_sgemv": (f"{SGEMV} cblas_sgemv(102, 112, 35, 4, 1, w, 35, x, 1, 0, y, 1);", W[:140].reshape(4, 35) @ B),
     "sgemm_": (
-        'int m = 6, n = 5, k = 7; float one = 1, zero = 0; sgemm_("T", "n", &m, &n, &k, &one, w, &k, x, &k, &zero, y, &m);',
+        "int m = 6, n = 5, k = 7; float one = 1, zero = 0; "
+        'sgemm_("T", "n", &m, &n, &k, &one, w, &k, x, &k, &zero, y, &m);',
         B.reshape(5, 7) @ A.reshape(6, 7).T,
     ),
     "Sleef": (

@@ -15,7 +15,8 @@ from btdsec.tracer.runners.machine import AccessError
 
 RANK = 8
 COMPLAINT = re.compile(
-    r"input_handles\[(?P<port>\d+)\]: (unmatched )?(?P<what>dtype|dim|stride)( value( is too small)? at (?P<axis>[0-7]))?"
+    r"input_handles\[(?P<port>\d+)\]: (unmatched )?(?P<what>dtype|dim|stride)"
+    r"( value( is too small)? at (?P<axis>[0-7]))?"
     r", expected(:| it to be >=) (?P<wanted>\d+)"
 )
 
@@ -67,7 +68,7 @@ def _trimmed(tensor: Tensor, rank: int) -> Tensor:
 
 
 def _length(model: Model, inputs: list[Tensor], index: int) -> int:
-    """Kernels fault at the end of the input's area, so it slides up to that. libtorch's part is known from its views."""
+    """Kernels fault at the end of the input's area, so it slides up to that. Views tell libtorch's part."""
     port, space = model.ports[index], model.session.space
     views = (tensor for tensor in model.shim.tensors.values() if tensor.address in port and tensor not in inputs)
     viewed = [

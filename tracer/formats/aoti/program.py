@@ -1,4 +1,4 @@
-"""An AOTInductor model as one function. Its own code runs, and each call into libtorch becomes the loops for that call."""
+"""An AOTInductor model as one function. Its own code runs, and each call into libtorch becomes a nest of loops."""
 
 from __future__ import annotations
 

@@ -10,6 +10,7 @@ import math
 import struct
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -156,7 +157,7 @@ class Shim:
         if rank == 3:
             source, kernel = _one_row(source), _one_row(kernel)
             window = Window(*((neutral, pair[0]) for neutral, pair in zip((1, 0, 1), window, strict=True)))
-        rows = zip(source.sizes[2:], kernel.sizes[2:], *window, strict=True)
+        rows: Any = zip(source.sizes[2:], kernel.sizes[2:], *window, strict=True)
         extent = [(n + 2 * pad - dilation * (k - 1) - 1) // max(stride, 1) + 1 for n, k, stride, pad, dilation in rows]
         sizes = (x.sizes[0], weight.sizes[0], *extent[4 - rank :])
         result = self.new(sizes, strides_of(sizes, order))
@@ -172,18 +173,15 @@ def _one_row(array: Array) -> Array:
 
 
 Method = Callable[[Shim, Call], int | None]
+_PRODUCTS: dict[str, Method] = {
+    "convolution": Shim.convolution,
+    **dict.fromkeys(("mm_out", "bmm_out"), partial(Shim.multiply, adds=False)),
+    **dict.fromkeys(("addmm_out", "baddbmm_out"), partial(Shim.multiply, adds=True)),
+}
 ARITHMETIC: dict[str, Method] = {
     "clone": Shim.clone,
     "copy_": Shim.copy,
-    **{
-        device + name: method
-        for device in ("", "cpu_")
-        for name, method in (
-            ("convolution", Shim.convolution),
-            *((name, partial(Shim.multiply, adds=False)) for name in ("mm_out", "bmm_out")),
-            *((name, partial(Shim.multiply, adds=True)) for name in ("addmm_out", "baddbmm_out")),
-        )
-    },
+    **{device + name: method for device in ("", "cpu_") for name, method in _PRODUCTS.items()},
 }
 METHODS: dict[str, Method] = {
     **{name: partial(lambda *_, value: value, value=value) for name, value in CONSTANTS.items()},

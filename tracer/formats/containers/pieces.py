@@ -46,7 +46,7 @@ def stretches(path: Path, records: Sequence[Record], rewrite: Callable[[bytearra
         memory = bytearray([ERASED]) * size
         for row in sorted(group, key=lambda row: row.offset):  # a later record overwrites an earlier one
             memory[row.address - start : row.address - start + len(row.data)] = row.data
-        read = partial(list, [bytes(memory)])
+        read = [bytes(memory)].copy
         parts.append(Part(f"{start:#010x}", size, read, partial(_put, path, group, rewrite), start))
     return parts
 

@@ -13,8 +13,8 @@ from btdsec.tracer.program import Image
 from btdsec.tracer.symbolic.machine import Machine
 from btdsec.tracer.symbolic.values import Value, add
 
-ARGUMENTS = ("rdi", "rsi", "rdx", "rcx", "r8", "r9")
-WINDOWS_ARGUMENTS = ("rcx", "rdx", "r8", "r9")
+ARGUMENTS: tuple[str, ...] = ("rdi", "rsi", "rdx", "rcx", "r8", "r9")
+WINDOWS_ARGUMENTS: tuple[str, ...] = ("rcx", "rdx", "r8", "r9")
 HOME_WORDS = 4  # on Windows a caller leaves these on the stack, for the callee to keep its arguments in
 _PACKED = shuffles.HANDLERS | vector.HANDLERS | doubles.HANDLERS
 HANDLERS = scalar.HANDLERS | _PACKED | {f"v{name}": handler for name, handler in _PACKED.items()}

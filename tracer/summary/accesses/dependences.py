@@ -223,15 +223,8 @@ class Dependences:
         for access in self._accesses.values():
             low, high = self._bounds(access.base)
             start = low + min(access.offsets) & self._mask
-            access.span = range(
-                start,
-                start
-                + high
-                - low
-                + max(access.offsets)
-                - min(access.offsets)
-                + max(load.args[2] for load in access.loads),
-            )
+            width = max(access.offsets) - min(access.offsets) + max(load.args[2] for load in access.loads)
+            access.span = range(start, start + high - low + width)
             if access.nest is None:
                 straight.append(access)
             else:
@@ -245,7 +238,7 @@ class Dependences:
         if rest := list(set(straight).difference(whole)):
             rows = np.array([(at, self.period(access)[0]) for access in rest for at in access.span], np.int64)
             ends = np.cumsum([len(access.span) for access in rest])
-            for access, found in zip(rest, np.split(writers.find(*rows.T, 1)[0], ends), strict=False):
+            for access, found in zip(rest, np.split(writers.find(rows[:, 0], rows[:, 1], 1)[0], ends), strict=False):
                 access.stores = np.unique(found[found >= 0])
         for access in self._accesses.values():
             self._users += [self.vertices[access]] * len(access.stores)

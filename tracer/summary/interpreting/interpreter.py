@@ -238,11 +238,8 @@ class Interpreter:
 
     def split_loops(self) -> set[int]:
         """The starts of the cycles around one that ends on the data. The two may be one loop, torn apart."""
-        resolve, outer, todo = (
-            Resolver(self.isa.address_bits),
-            {},
-            [x for body in self._functions.values() for x in body],
-        )
+        resolve, outer = Resolver(self.isa.address_bits), dict[int, int]()
+        todo = [x for body in self._functions.values() for x in body]
         while todo:
             if isinstance(cycle := todo.pop(), Cycle):
                 outer |= {inner.start: cycle.start for inner in cycle.body if isinstance(inner, Cycle)}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from btdsec.tracer.isa.doubles import narrowed, widened
 from btdsec.tracer.runners.rtabi import HELPERS
@@ -23,7 +24,7 @@ def _test(op: str, a: Value, b: Value) -> Value:
     return apply("select", Node(op, a, b), 1, 0)
 
 
-_MEANINGS: dict[str, Callable[..., Value | tuple[Value, Value]]] = {
+_MEANINGS: dict[str, Callable[..., Any]] = {
     **{f"[fd]{op}": lambda a, b, op=op: Node(f"f{op}", a, b) for op in ("add", "sub", "mul", "div")},
     **{f"[fd]cmp{op}": lambda a, b, op=op: _test(f"f{op}", a, b) for op in ("eq", "lt", "le")},
     "[fd]rsub": lambda a, b: Node("fsub", b, a),

@@ -78,7 +78,11 @@ class Accumulators:
         bias, bits = bias + int(self._shift[rows].sum()), min(bits, int(self._bits[rows].min(initial=EXACT)))
         bits = min(bits, 32) if abs(bias) >= 1 << 31 else bits
         return Accumulator(
-            self._read[rows], self._scale[rows], self._origin[rows], int(low_signed(np.int64(bias), bits)), bits
+            self._read[rows],
+            self._scale[rows],
+            self._origin[rows],
+            int(low_signed(np.array(bias, np.int64), bits)),
+            bits,
         )
 
     def _follow_reads(self, live: np.ndarray) -> None:

@@ -53,7 +53,7 @@ def absorb_sign(t: Tensor, usage: Usage) -> Tensor | None:
 
 def drop_requantising(t: Tensor, usage: Usage) -> Tensor | None:
     """Levels that become real numbers only to be pooled or moved, and then the same levels again."""
-    x, between = t.inputs[0], []
+    x, between = t.inputs[0], list[Tensor]()
     while x.op in SELECTIONS:
         x, between = x.inputs[0], [x, *between]
     if (t.op, x.op) != ("Quantize", "Dequantize") or None in map(scalar, (*t.inputs[1:], *x.inputs[1:])):
