@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
+import threading
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple
 
 import capstone
@@ -42,15 +44,21 @@ class ExploredFunction:
     loops: int = 0  # backward branches
 
 
+@lru_cache(32)
+def _decoder(family: int, mode: int, _thread: int) -> capstone.Cs:
+    """Opening one costs more than decoding a block. A handle must not serve two threads."""
+    return capstone.Cs(family, mode)
+
+
 def decode(image: Image, address: int, window: int = WINDOW) -> Iterator[Disassembled]:
     """Consecutive instructions, up to the first bytes that are none."""
-    thumb = thumb_bit(image.isa, address)
+    thumb, thread = thumb_bit(image.isa, address), threading.get_ident()
     family, mode = ARCHITECTURES[image.isa].decoder
     while is_code(image, address - thumb):
         code = bytes_from(image, address - thumb)[:window].tobytes()
-        found = list(capstone.Cs(family, mode | capstone.CS_MODE_THUMB * thumb).disasm_lite(code, address - thumb))
+        found = list(_decoder(family, mode | capstone.CS_MODE_THUMB * thumb, thread).disasm_lite(code, address - thumb))
         if thumb and not found:  # a Cortex-M's system instructions
-            found = list(capstone.Cs(capstone.CS_ARCH_ARM, MICROCONTROLLER).disasm_lite(code, address - 1, 1))
+            found = list(_decoder(capstone.CS_ARCH_ARM, MICROCONTROLLER, thread).disasm_lite(code, address - 1, 1))
         rows = [Disassembled(at + thumb, *rest) for at, *rest in found]
         if not rows:
             return

@@ -164,6 +164,12 @@ class Program:
     member: str | None = None  # its name for `target.member`, where the file can hold several networks
     other_builds: tuple[str, ...] = ()  # the members that are builds of the same file for other processors
     embedded: Embedded | None = None  # then it has no code and no calls
+    batched: Program | None = None  # a build for a fixed batch, of whose tensors this program has the first rows
+
+    @property
+    def batch(self) -> int:
+        """How many samples the binary takes at once."""
+        return self.batched.inputs[0].buffer.size // self.inputs[0].buffer.size if self.batched else 1
 
     @property
     def shows_tensors(self) -> bool:

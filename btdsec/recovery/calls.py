@@ -67,6 +67,7 @@ class Calls:
                 self._placed |= {placed.buffer: placed for placed in kernels[-1].outputs}
         graph = Graph(inputs, tuple(map(self._as_stored, self._program.outputs)))
         notes, extents = caveats.of_nan_tests(list(self._nan_tests)), stored.of_calls(self._program.calls)
+        notes += caveats.of_batch(self._program.batch)
         return Raised(graph, tuple(kernels), tuple(notes), frozenset(self._compared), tuple(extents))
 
     def _varying_calls(self) -> list[Call]:
@@ -206,6 +207,8 @@ class Calls:
             found = audit.explain(partial(_hypotheses, regions, output), known)
             if known is None and not audit.has_silent_tests:
                 self._precedents.add((call.frame, position), passed, found)
+            if self._program.batch > 1:
+                audit.check_other_rows(self._program.batch)
             self._compared |= audit.compared
             cases += audit.recovered
             outputs.append(Placed(output.buffer, found.tensor, found.layout))

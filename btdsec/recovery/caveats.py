@@ -34,6 +34,10 @@ def of_transcriptions(kernels: Sequence[Kernel]) -> list[str]:
     return [sentence] if addresses else []
 
 
+def of_batch(batch: int) -> list[str]:
+    return [f"The binary takes {batch} samples at once and treats them alike. The model is that of one."] * (batch > 1)
+
+
 def of_supplied(image: Image) -> list[str]:
     sentence = (
         f"The file imports {', '.join(image.supplied)}. btdsec's own code, written from the documented arguments, "

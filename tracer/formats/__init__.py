@@ -24,7 +24,7 @@ from btdsec.tracer.formats.iree import program as iree
 from btdsec.tracer.formats.objects import is_object, load_objects
 from btdsec.tracer.formats.startup import started
 from btdsec.tracer.formats.supplied import supplied
-from btdsec.tracer.formats.tvm import executable, relax, relay
+from btdsec.tracer.formats.tvm import batches, executable, relax, relay
 from btdsec.tracer.program import Program
 from btdsec.tracer.reader import Member, map_file, starts_with
 from btdsec.tracer.target import Target
@@ -68,7 +68,7 @@ def _binary(target: Target, files: list[Path]) -> Program:
     if target.member is not None and program.member is None:
         raise InputError(f"{target.path.name} holds one network, so target.member has no meaning. Leave it out.")
     source, given = program.inputs[0], target.input_shape
-    if given is not None and math.prod(given) != source.buffer.size:
+    if given is not None and math.prod(given) not in (source.buffer.size, source.buffer.size * program.batch):
         taken = list(source.shape or [source.buffer.size])
         raise InputError(f"target.input_shape is {list(given)}, but the binary takes {taken}. Correct it.")
     return program
@@ -92,7 +92,7 @@ def _model(elf: Elf, target: Target) -> Program:
 def _tvm(read: Callable[[Elf, Target], Program], elf: Elf, target: Target) -> Program:
     _refuse_keys(target, "a TVM model", "call", *["setup"] * (elf.kind != "library"))
     elf = started(elf, target.setup or ()) if elf.kind == "library" else elf
-    return _linked(read(elf, target), elf)
+    return batches.per_sample(_linked(read(elf, target), elf))
 
 
 def _refuse_keys(target: Target, what: str, *keys: str) -> None:

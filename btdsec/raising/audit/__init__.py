@@ -103,6 +103,16 @@ class Audit:
             self.recovered += cases
         return found
 
+    def check_other_rows(self, batch: int) -> None:
+        """The tensor is the first row of a batch. Refuse code that only other rows have."""
+        count, size = len(self._addresses), self.dtype.itemsize
+        addresses = self._addresses[0] + size * np.arange(batch * count)
+        variants = self._summary.variants(addresses, size, self._constants, self._until, self._cuts)
+        if len(odd := np.flatnonzero(~np.isin(variants.of_elements, variants.of_elements[:count]))):
+            address = self._summary.where(self._summary.writers.stores[variants.last[odd[0]]].at)
+            place = f"the sample is number {odd[0] // count + 1} of its batch"
+            raise special_case([{"address": address, "condition": place, "elements": f"{len(odd):,} element(s)"}])
+
     @property
     def compared(self) -> set[float]:
         """The constants that the code compares its data against."""

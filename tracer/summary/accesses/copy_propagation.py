@@ -19,6 +19,7 @@ class CopyPropagation:
         self._writers, self._mask = writers, mask
         self._next: dict[Node, Value] = {}
         self._parts: dict[tuple[Value, int, int], Value] = {}
+        self._highs: dict[Any, Value] = {}  # or each spill of a choice would copy all the choices beneath it
         self._in_array: dict[int, bool] = {}
         self._accumulators: dict[Node, bool] = {}
 
@@ -73,7 +74,7 @@ class CopyPropagation:
         if type(pair) is Node and pair.op == "join":
             return pair.args[1]
         if type(pair) is Node and pair.op in ("phi", "exit", "choice"):
-            return project(high, pair)
+            return project(high, pair, seen=self._highs)
         return integer(high(pair))
 
     def _phi(self, node: Node, loop: Any, location: Any, first: Value) -> Value:

@@ -39,7 +39,7 @@ def stale_spills(machine: Machine, writers: ReachingStores) -> set[tuple[int, in
     return stale | {
         key
         for key, store, is_tracked in zip(keys, stores, tracked, strict=True)
-        if store >= 0 and not (is_tracked and writers.families[writers.family_of[store]].base == 0)
+        if store >= 0 and not (is_tracked and writers.is_tracked(store))
     }
 
 
@@ -73,14 +73,6 @@ def read_from_outside(
         if spans.overlaps(access.span):
             addresses = graph.words(access, reached)
             addresses = addresses[spans.holds(addresses)]
-            found.append(
-                addresses[
-                    graph.writers.find(
-                        addresses,
-                        np.full(len(addresses), graph.period(access)[not before_loop or access.size < WORD]),
-                        access.size,
-                    )[0]
-                    < 0
-                ]
-            )
+            times = np.full(len(addresses), graph.period(access)[not before_loop or access.size < WORD])
+            found.append(addresses[graph.writers.find(addresses, times, access.size)[0] < 0])
     return np.unique(np.concatenate(found))
