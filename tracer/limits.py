@@ -30,6 +30,7 @@ class Limit:
 
 FILE_SIZE = Limit("file size", 8 * GIB, "bytes")
 IMAGE_SIZE = Limit("size of the loaded image", 8 * GIB, "bytes")
+ZEROED_SIZE = Limit("part of the loaded image that starts as zeros", 1 * GIB, "bytes")
 OBJECT_SIZE = Limit("size of the linked objects", 500 * MIB, "bytes")
 TABLE_LENGTH = Limit("length of a table in the file", 1_000_000, "entries")
 LIBRARIES = Limit("number of libraries that it needs from its folder", 64, "files")

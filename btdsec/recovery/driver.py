@@ -51,7 +51,8 @@ def identify(site: KernelSite) -> Kernel:
         try:
             found = run()
         except (Mismatch, UnsupportedError, LimitError, RunError) as error:
-            attempts += [f"{method}: {text}" for text in (str(error), *getattr(error, "details", ()))]
+            for own in filter(None, (error, error.__cause__)):  # a special case is looked for after a rule has failed
+                attempts += [f"{method}: {text}" for text in (str(own), *getattr(own, "details", ()))]
             reason, refusal = reason or str(error).rstrip("."), refusal or refusal_of(error)
             if refusal and not isinstance(refusal, ZeroSkipError):  # probing would pass over it
                 break

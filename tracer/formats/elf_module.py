@@ -30,6 +30,7 @@ class ElfModule:
         self.loads = [header for header in self.headers if header["p_type"] == "PT_LOAD" and header["p_memsz"]]
         self.dynamic: Any = next((header for header in self.headers if header["p_type"] == "PT_DYNAMIC"), None)
         limits.IMAGE_SIZE.check(sum(header["p_memsz"] for header in self.loads))
+        limits.ZEROED_SIZE.check(sum(max(header["p_memsz"] - header["p_filesz"], 0) for header in self.loads))
         self.segments = [self._segment(header) for header in self.loads]
         if not self.segments:
             raise ValueError("it has nothing to load")

@@ -44,7 +44,7 @@ def text(name: str | bytes) -> str:
 
 def segment(address: int, size: int, source: np.ndarray, *, writable: bool, executable: bool) -> Segment:
     data = source = source[: limits.IMAGE_SIZE.check(size)]
-    if len(source) < size:
+    if limits.ZEROED_SIZE.check(size - len(source)):
         data = np.zeros(size, np.uint8)
         data[: len(source)] = source
     return Segment(address, data, writable, executable, source)

@@ -29,6 +29,12 @@ def is_zero(value: Value, bits: int) -> Value:
     return apply("zero", zext(value, bits))
 
 
+def truth_of(word: Value) -> Value | None:
+    """The test behind a lane that a comparison has filled with ones or with zeros."""
+    is_mask = isinstance(word, Node) and word.op in ("choice", "select") and word.args[1:] in ((-1, 0), (0, -1))
+    return (word.args[0] if word.args[1] else negation(word.args[0])) if is_mask and isinstance(word, Node) else None
+
+
 def is_negative(value: Value, bits: int) -> Value:
     return apply("lt", sext(value, bits), 0)
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TypeAlias
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any, TypeAlias
 
 from btdsec.tracer.symbolic.values import Node, Value, apply, integer
 
@@ -36,6 +37,7 @@ class Guards:
 
     def __init__(self) -> None:
         self._nested: dict[Node, Guard] = {}
+        self._compound: dict[Value, Guard] = {}
         self._ranks: dict[Value, int] = {}
         self._unique: dict[tuple[int, Guard, Guard], Decision] = {}
         self._results: dict[tuple[Guard, ...], Guard] = {}
@@ -44,10 +46,18 @@ class Guards:
         test = integer(condition)
         if isinstance(test, int):
             return test != 0
+        if test in self._compound:
+            return self._compound[test]
         if isinstance(test, Node) and test.op == "select" and test.args[1:] == (0, 1):
             return self.negate(self.of(test.args[0]))
         self._ranks.setdefault(test, len(self._ranks))
         return self._decision(test, True, False)
+
+    def none_of(self, conditions: Sequence[Any]) -> Value:
+        """A test that none of them holds. As a guard it stays made of those, so it drops out beside any one."""
+        guard = self.negate(reduce(self.either, map(self.of, conditions)))
+        self._compound[as_value(guard)] = guard
+        return as_value(guard)
 
     def nested(self, value: Value) -> Guard:
         """The diagram of a condition that is made of choices, in which a test that decides nothing drops out."""

@@ -8,10 +8,11 @@ sums are equal objects and differences cancel. A value narrower than its contain
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
-from btdsec.tracer.symbolic.arithmetic import compute
+from btdsec.tracer.symbolic.arithmetic import COMPARISONS, compute
 
 DATA = "data"  # among the free variables of whatever depends on floats or on the contents of a tensor
 _ONLY_DATA: frozenset[Any] = frozenset([DATA])
@@ -230,6 +231,23 @@ def _deposit(word: Value, value: Value, shift: int, bits: int) -> Value:
     return apply("or", apply("and", word, wrap(~(((1 << bits) - 1) << shift))), apply("shl", zext(value, bits), shift))
 
 
+def _is_literal(value: Value) -> bool:
+    """Whether a word is an immediate or lies in read-only memory, as far as can be told without reading it."""
+    if type(value) is not Node:
+        return isinstance(value, int)
+    if value.op == "load":
+        address, site, _ = value.args
+        segment = site.memory.segment(address & site.memory.mask) if isinstance(address, int) else None
+        return segment is not None and not segment.writable
+    return value.op in ("spill", "bitwise", "join") and all(map(_is_literal, value.args[value.op != "join" :]))
+
+
+def _compared(op: str, a: Value, b: Value) -> Value | None:
+    """A kernel that serves every layer tests its float parameters, and those tests are no branches on the data."""
+    numbers = [integer(a), integer(b)] if _is_literal(a) and _is_literal(b) else [None]
+    return int(compute(op, *numbers)) if all(isinstance(number, int) for number in numbers) else None
+
+
 # A raw node that is not listed, or whose entry gives None, is its own reading: an atom that depends on data.
 _READINGS: dict[str, Callable[..., Value | None]] = {
     "spill": _spill,
@@ -241,4 +259,5 @@ _READINGS: dict[str, Callable[..., Value | None]] = {
     "high": _high,
     "field": lambda value, shift, bits: zext(apply("shr", value, shift), bits),
     "deposit": _deposit,
+    **{op: partial(_compared, op) for op in COMPARISONS},
 }

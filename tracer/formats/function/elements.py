@@ -54,8 +54,8 @@ def _distance(first: np.ndarray, second: np.ndarray) -> float:
     return float(np.abs((first - second).view(INT8).astype(int)).sum())
 
 
-def _output_type(results: Sequence[np.ndarray], usual: np.dtype) -> np.dtype:
-    """The type of several results. `usual` is the kind of byte to take if nothing tells."""
+def _output_type(results: Sequence[np.ndarray], given: np.dtype) -> np.dtype:
+    """The type of several results, of a function whose first input has the type `given`."""
     rows = np.array(results)
     if rows.shape[1] % 4 == 0:
         if all(could_be_floats(row) or not row.any() for row in rows) or np.isnan(rows.view(FLOAT)).all():
@@ -66,7 +66,9 @@ def _output_type(results: Sequence[np.ndarray], usual: np.dtype) -> np.dtype:
         with np.errstate(invalid="ignore"):
             if np.mean([could_be_floats(row) for row in rows]) > 0.5 and (rows.view(FLOAT) >= 0).all():
                 return FLOAT  # probabilities, some of which underflow
-    return _signedness(rows, usual)
+            if given == FLOAT and ((rows.view(FLOAT) >= 0) & (rows.view(FLOAT) <= 1)).all():
+                return FLOAT  # a sigmoid that noise saturates
+    return _signedness(rows, UINT8 if given == UINT8 else INT8)
 
 
 def _signedness(rows: np.ndarray, usual: np.dtype) -> np.dtype:
@@ -140,8 +142,19 @@ class _Trials:
     def output_types(self) -> list[np.dtype]:
         ports = list(enumerate(zip(self.dtypes, self.sizes, strict=True)))
         answers = [self.answer({i: sample(*port, self.rng) for i, port in ports}) for _ in range(SAMPLES)]
-        usual = UINT8 if self.dtypes[0] == UINT8 else INT8
-        return [_output_type(results, usual) for results in zip(*answers, strict=True)]
+        return [_output_type(results, self.dtypes[0]) for results in zip(*answers, strict=True)]
+
+
+def with_signs(rehearsal: Rehearsal, signature: Signature) -> Signature:
+    """The signature with each int8 port as uint8 if it behaves so. For a format whose bytes have no sign."""
+    trials = _Trials(rehearsal, signature)
+    trials.lengths = list(map(len, signature.outputs))
+    trials.dtypes = [trials.byte_type(index) if own == INT8 else own for index, own in enumerate(trials.dtypes)]
+    seen = trials.output_types() if INT8 in signature.output_dtypes else signature.output_dtypes
+    outputs = (
+        UINT8 if (own, kind) == (INT8, UINT8) else own for own, kind in zip(signature.output_dtypes, seen, strict=True)
+    )
+    return replace(signature, dtypes=tuple(trials.dtypes), output_dtypes=tuple(outputs))
 
 
 def typed(rehearsal: Rehearsal, signature: Signature) -> Signature:

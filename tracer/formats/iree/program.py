@@ -11,6 +11,8 @@ import numpy as np
 from btdsec.tracer import limits
 from btdsec.tracer.errors import InputError, UnsupportedError
 from btdsec.tracer.formats.elf import Elf, load_elf
+from btdsec.tracer.formats.function.elements import INT8, with_signs
+from btdsec.tracer.formats.function.ports import Signature
 from btdsec.tracer.formats.function.routines import with_routines
 from btdsec.tracer.formats.iree.driver import WRITERS
 from btdsec.tracer.formats.iree.hal import BufferView, Device, HalCommand, Place, Storage
@@ -20,8 +22,9 @@ from btdsec.tracer.formats.stepper import Stepper
 from btdsec.tracer.formats.tensors import FLOAT, new_view
 from btdsec.tracer.formats.tvm.packed import Structures
 from btdsec.tracer.memory import STUB_SIZE, AddressSpace, is_code
-from btdsec.tracer.program import Call, Frame, Image, Program, Segment
+from btdsec.tracer.program import Call, Frame, Image, Program, Segment, View
 from btdsec.tracer.reader import Reader, printable
+from btdsec.tracer.runners.placement import size_of
 from btdsec.tracer.target import Target
 
 QUERY, LIBRARY_VERSIONS = "iree_hal_executable_library_query", range(6, 2, -1)
@@ -75,6 +78,24 @@ def exports_of(elf: Elf) -> dict[int | str, int]:
         return dict([*enumerate(rows[0]), *zip(map(space.string, names), rows[0], strict=False)])
 
 
+def _with_signs(image: Image, call: Call) -> Call:
+    """IREE compiles uint8 and int8 to one type, so only running the module tells them apart."""
+    views, count = (*call.inputs, *call.outputs), len(call.inputs)
+    dtypes = tuple(view.buffer.dtype for view in views)
+    if INT8 not in dtypes:
+        return call
+    spans = [range(at, at + size_of(view.buffer)) for at, view in zip(call.frame.addresses, views, strict=True)]
+    scratch = [range(segment.address, segment.end) for segment in call.frame.memory]
+    signature = Signature(
+        call.frame.entry, (), spans[:count], spans[count:], scratch, dtypes[:count], output_dtypes=dtypes[count:]
+    )
+    with signature.rehearsal(image) as rehearsal:
+        signature = with_signs(rehearsal, signature)
+    pairs = zip(views, (*signature.dtypes, *signature.output_dtypes), strict=True)
+    views = tuple(View(replace(view.buffer, dtype=dtype), view.shape) for view, dtype in pairs)
+    return Call(call.frame, views[:count], views[count:])
+
+
 class ProgramBuilder:
     def __init__(self, elf: Elf) -> None:
         if elf.image.isa not in WRITERS:
@@ -110,11 +131,8 @@ class ProgramBuilder:
         scratch = [(at, s) for s, at in self.homes.items() if s.data is None and s.size > ports.get(at, 0)]
         memory = tuple(Segment(at, np.zeros(storage.size + 64, np.uint8), writable=True) for at, storage in scratch)
         image = with_routines(self._image(), self.driver.address)
-        call = Call(
-            Frame(self.driver.address, (), addresses, memory),
-            tuple(views[: len(sources)]),
-            tuple(views[len(sources) :]),
-        )
+        frame = Frame(self.driver.address, (), addresses, memory)
+        call = _with_signs(image, Call(frame, tuple(views[: len(sources)]), tuple(views[len(sources) :])))
         return Program(self.elf.path, "IREE module", image, (call,), call.inputs, call.outputs, partition="stages")
 
     def _image(self) -> Image:

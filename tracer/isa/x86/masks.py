@@ -15,7 +15,7 @@ from btdsec.tracer.isa.lanes import LaneWords, groups, pack, pick, ungroup
 from btdsec.tracer.isa.x86.operands import MASKS, Mask, X86Address, X86Vector, bits_of, from_bits
 from btdsec.tracer.isa.x86.shuffles import INDEXED, WIDTHS, gathered, lane_addresses
 from btdsec.tracer.symbolic.machine import Machine
-from btdsec.tracer.symbolic.values import Node, Value, add, apply, negation
+from btdsec.tracer.symbolic.values import Value, add, apply, negation
 from btdsec.tracer.symbolic.words import choice
 
 _DECORATION = re.compile(r" \{(k\d)\}( \{z\})?")
@@ -46,10 +46,8 @@ def _lane_bits(mnemonic: str) -> int:
 
 
 def _truth(lane: LaneWords, bits: int) -> Value:
-    word = lane[0]
-    if isinstance(word, Node) and word.op in ("choice", "select") and word.args[1:] in ((-1, 0), (0, -1)):
-        return word.args[0] if word.args[1] else negation(word.args[0])
-    return conditions.is_negative(lane[-1], min(bits, 32))
+    test = conditions.truth_of(lane[0])
+    return conditions.is_negative(lane[-1], min(bits, 32)) if test is None else test
 
 
 def _merged(flags: list[Value], new: LaneWords, old: LaneWords, bits: int) -> LaneWords:

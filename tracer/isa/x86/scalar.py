@@ -91,6 +91,9 @@ def _logic_in_place(op: str) -> Handler:
 
     def execute(m: Machine, i: Instruction) -> Value | None:
         a, b = i.operands
+        if op == "or" and isinstance(a, X86Address) and isinstance(b, X86Immediate) and not b.number:
+            m.set_flags(conditions.of_result(a.read(m), a.bits))  # it only probes a page of the stack
+            return None
         on_sign = isinstance(b, X86Immediate) and b.number & 0xFF == (0x7F if op == "and" else 0x80)
         if not (on_sign and isinstance(a, X86Address) and a.bits == 8 and parts(a.at(m))[1] % 4 == 3):
             return plain(m, i)

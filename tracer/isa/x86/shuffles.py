@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from btdsec.tracer.isa.base import Handler, Instruction
-from btdsec.tracer.isa.conditions import is_negative
+from btdsec.tracer.isa.conditions import is_negative, truth_of
 from btdsec.tracer.isa.lanes import LaneWords, bytes_from, groups, look_up_bytes, pack, pick, split, ungroup
 from btdsec.tracer.isa.x86.forms import binary, halves, put, sources, unary
 from btdsec.tracer.isa.x86.operands import REGISTERS, X86Address, X86Register, X86Vector
@@ -199,7 +199,7 @@ def _extend(extend: Callable[[Value, int], Value], narrow: int, wide: int) -> Ha
 
 def _masked_move(m: Machine, i: Instruction) -> None:
     target, mask, source = i.operands
-    enabled = [is_negative(word, 32) for word in mask.words(m)]
+    enabled = [truth_of(word) or is_negative(word, 32) for word in mask.words(m)]
     if isinstance(target, X86Address):
         for k, (condition, word) in enumerate(zip(enabled, source.words(m), strict=True)):
             m.store_if(condition, add(target.at(m), 4 * k), word)

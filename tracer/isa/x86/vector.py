@@ -150,6 +150,8 @@ def _test(selected: int) -> Handler:
         a, b = (operand.words(m) for operand in i.operands)
 
         def none(first: LaneWords) -> Value:
+            if first == b and all(tests := list(map(conditions.truth_of, b))):  # it skips a store that is masked anyway
+                return m.guards.none_of(tests)
             common = reduce(partial(apply, "or"), _each(partial(apply, "and"))(first, b))
             return apply("zero", apply("and", common, selected))
 
