@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from btdsec.tracer.summary.accesses.inline_roundings import as_rounding
 from btdsec.tracer.summary.accesses.reaching_stores import ReachingStores
 from btdsec.tracer.symbolic.numeric import evaluate
 from btdsec.tracer.symbolic.values import Node, Value, add, free, integer
 from btdsec.tracer.symbolic.words import choice, field, high, project
 
-_PASSING = frozenset(["spill", "join", "high", "phi", "exit", "choice", "opaque", "field", "deposit"])
+_PASSING = frozenset(["spill", "join", "high", "phi", "exit", "choice", "opaque", "field", "deposit", "bitwise"])
 
 
 class CopyPropagation:
@@ -59,6 +60,9 @@ class CopyPropagation:
 
     def _join(self, node: Node, low: Value, upper: Value) -> Value:
         return low
+
+    def _bitwise(self, node: Node, op: str, a: Value, b: Value) -> Value:
+        return (op == "or" and as_rounding(node, self, self._writers.schedule.resolve)) or node
 
     def _opaque(self, node: Node, phi: Node) -> Value:
         return phi
