@@ -68,7 +68,7 @@ def test_two_inputs_need_no_key(tmp_path):
 
 def test_two_networks_are_both_named(tmp_path):
     code = "void one(float *x, float *y) { net(x, y); } void two(float *x, float *y) { first(w, x, y); }"
-    with pytest.raises(BtdsecError, match=r"one \(21 in, 3 out\), two \(21 in, 6 out\)"):
+    with pytest.raises(BtdsecError, match=r"(?=.*one \(21 in, 3 out\))(?=.*two \(21 in, 6 out\))"):
         load(Target(compile_c(NETWORK + code, tmp_path / "m.so")))
 
 

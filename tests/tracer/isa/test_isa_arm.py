@@ -39,7 +39,8 @@ BLURRED = {
 }
 # These have too few neighbours to be found: vmrs, vmovl and bx, then AArch64's br, blr and some of its aliases.
 ISOLATED = """eef1fa10 f2a00a10 f3a00a10 e12fff13 d61f0060 d63f0060 1a9f17e0 5a9f13e0 93407c20 13003c20 13001c20
-53003c20 53001c20 5a0103e0 7a0103e0 52a00000 12a00000 e7e70251 4e829420 6e829420 e6e10072"""
+53003c20 53001c20 5a0103e0 7a0103e0 52a00000 12a00000 e7e70251 4e829420 6e829420 e6e10072
+5ac00020 5ac00820 1a810420"""
 FORMS = 6  # of one mnemonic, drawn at random
 
 

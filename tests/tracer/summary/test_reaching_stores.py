@@ -103,6 +103,7 @@ def summarised(body):
 @given(bodies(2))
 @example([Loop(4, [Store(Access(0, 1, (1, 0)), 0x1234)]), Store(Access(8, 4), Access(0, 4))])  # a word over bytes
 @example([Store(Access(0, 4), 0x8040_2010), Store(Access(8, 4), Access(3, 1))])  # a byte out of a word
+@example([Store(Access(0, 2), Access(0, 1))])  # a byte that is widened on its way
 @example([Loop(3000, [Store(Access(0, 4), 7, below=2)])])  # a guard that is false long before the load
 def test_a_load_sees_the_bytes_that_were_stored_last(body):
     assert summarised(body) == interpret(body, bytearray(INITIAL))

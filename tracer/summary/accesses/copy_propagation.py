@@ -42,7 +42,8 @@ class CopyPropagation:
         key = word, offset, size
         if key not in self._parts:
             if type(word) is Node and word.op == "load":
-                found: Value = Node("load", add(word.args[0], offset), word.args[1], size)
+                left = word.args[2] - offset  # above those bytes, a load gives zeros
+                found: Value = Node("load", add(word.args[0], offset), word.args[1], min(size, left)) if left > 0 else 0
             elif type(word) is Node and word.op == "choice":
                 found = choice(word.args[0], *[self.part(arm, offset, size) for arm in word.args[1:]])
             elif type(word) is Node and word.op in ("phi", "exit"):

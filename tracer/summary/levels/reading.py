@@ -220,8 +220,22 @@ class LevelReader:
         return Whole(formula, Domain(int(max(low, ends[0])), int(min(high, ends[1]))))
 
     def _sum(self, a: Whole, b: Whole) -> Whole:
-        domain = Domain(a.domain.low + b.domain.low, a.domain.high + b.domain.high)
-        return Whole(self._make.combined(0, [(a.formula, 1), (b.formula, 1)]), _widened(domain))
+        total = self._merged(self._make.combined(0, [(a.formula, 1), (b.formula, 1)]))
+        if total.terms:
+            return Whole(total, _widened(Domain(a.domain.low + b.domain.low, a.domain.high + b.domain.high)))
+        ends = np.full(2, total.bias)  # from the reads, or each of many partial sums would widen it again
+        for tensor in self._make.levels:
+            weights = total.weights[(total.addresses >= tensor.start) & (total.addresses < tensor.stop)]
+            ends += np.sort(np.outer(weights, [tensor.low, tensor.high])).sum(0)
+        return Whole(total, _widened(Domain(*map(int, ends))))
+
+    def _merged(self, total: Formula) -> Formula:
+        """With each level read once, where a weights' zero point was multiplied out into a sum of its own."""
+        addresses, starts = np.unique(total.addresses, return_index=True)
+        if len(addresses) == len(total.addresses) or np.add.reduceat(total.origins >= 0, starts, dtype=int).max() > 1:
+            return total
+        weights, origins = np.add.reduceat(total.weights, starts), np.maximum.reduceat(total.origins, starts)
+        return self._make.sum(total.bias, total.terms, addresses, weights, origins)
 
     def _product(self, a: Whole, b: Whole) -> Whole:
         corners = [x * y for x in a.domain[:2] for y in b.domain[:2]]
