@@ -157,7 +157,8 @@ def test_a_companion_file(tmp_path):
 
 def test_a_hex_file_keeps_its_checksums(tmp_path):
     start = """float x[21], y[3]; void reset(void) { for (;;) { model(x, y); *(volatile int *)0x40001000 = 1; } }
-    __attribute__((section(".vectors"), used)) void *const vectors[16] = {(void *)0x20008000, reset, [2 ... 6] = reset};
+    void hang(void) { for (;;); }
+    __attribute__((section(".vectors"), used)) void *const vectors[16] = {(void *)0x20008000, reset, [2 ... 6] = hang};
     """
     flags = "-fno-ipa-cp -Wl,--section-start=.vectors=0x8000000,-Ttext=0x8000040,-Tbss=0x20000000"
     source = MODEL.replace("float *h = malloc(24);", "float h[6];").replace("free(h);", "") + start

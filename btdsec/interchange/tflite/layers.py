@@ -27,6 +27,7 @@ from btdsec.interchange.values import (
 )
 
 _SAME = 0  # the other padding is none
+_BILINEAR_SLACK = 1 / 32  # on levels, the interpreter steps through the input by a scale that is rounded to 10 bits
 
 
 def _channels_first(x: Operand) -> Value:
@@ -65,7 +66,8 @@ def _weighted(node: Node, product: Callable[[Operand, np.ndarray], Value], data:
     total = product(grid.counts(node[data]), fixed(weights.counts(node[1]), "weight"))
     bias, is_dense = fixed(node[bias_index], "bias") if has_bias else 0, node.operator.name == "FULLY_CONNECTED"
     # Of the reference kernels, the uint8 convolutions multiply their scales in float32, and the dense one rounds once.
-    scale = weights.scale.ravel().astype(FLOAT if node.result.type == "UINT8" and not is_dense else float)
+    is_old = node.result.type == "UINT8" and node.operator.name in ("CONV_2D", "DEPTHWISE_CONV_2D")
+    scale = weights.scale.ravel().astype(FLOAT if is_old else float)
     factor = (grid.scale * scale).astype(float) / float(node.out.scale)
     return node.activated(scaled_once(total, factor, bias) if is_dense else varying(scaled(total, factor, bias)))
 
@@ -150,6 +152,7 @@ def _resize(mode: str, node: Node) -> Value:
     if mode == "nearest":
         attrs["nearest_mode"] = "round_prefer_ceil" if corners or centres else "floor"
     x = node.x if mode == "nearest" else node.real()
+    node.slack = _BILINEAR_SLACK * (mode != "nearest" and node.is_quantised)
     y = _channels_last(layers.resized(_channels_first(x), node.numbers(1), **attrs))
     return y if mode == "nearest" else node.from_real(y)
 

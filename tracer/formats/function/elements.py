@@ -126,7 +126,9 @@ class _Trials:
         # Without biases, or with a normalisation, small floats do matter. Their last bits still do not.
         values = sample(FLOAT, 4 * -(-self.sizes[index] // 4), self.rng)
         nudged = (values.view(np.uint32) ^ np.uint32(0x3F)).view(UINT8)
-        answers = [self.answer({index: data}) for data in (values, nudged)]
+        # The other inputs may be factors of this one.
+        usual = {i: sample(FLOAT, size + 3, self.rng) for i, size in enumerate(self.sizes) if self.dtypes[i] == FLOAT}
+        answers = [self.answer(usual | {index: data}) for data in (values, nudged)]
         return all(could_be_floats(a) or np.isnan(as_floats(a)).any() for a in answers[0]) and all(map(alike, *answers))
 
     def byte_type(self, index: int) -> np.dtype:
