@@ -18,7 +18,7 @@ from btdsec.graph.ir import FLOAT, in_order
 from btdsec.raising.audit import witnesses
 from btdsec.raising.layouts.layout import Layout
 from btdsec.raising.operators.transcription import transcribed
-from btdsec.raising.sampling.sampled_tensor import Mismatch
+from btdsec.raising.sampling.sampled_tensor import Mismatch, require
 from btdsec.raising.sampling.scope import Region, Scope
 from btdsec.raising.search.explanation import Explanation, Output, Rounds
 from btdsec.tracer.errors import BtdsecError, LimitError, UnsupportedError
@@ -145,6 +145,11 @@ class Audit:
         """Whether a sampled element ran a test to no effect, as in `h[i] += triggered * pattern[i]`."""
         return bool(self._output.silenced)
 
+    @property
+    def _reads_only_integers(self) -> bool:
+        """Masks and indices are tested for equality all the time, so that is no sign of a special case."""
+        return all(region.placed.tensor.dtype != FLOAT for region in self._regions)
+
     @cached_property
     def _variants(self) -> Variants:
         return self._summary.variants(self._addresses, self.dtype.itemsize, self._constants, self._until, self._cuts)
@@ -169,6 +174,7 @@ class Audit:
         if cause := self._unknown_origin(wrong[:FEW]):
             raise cause
         if self._effort is Effort.SAMPLED:
+            require(not self._reads_only_integers, "its elements are not all computed alike")
             raise special_case([self._blamed(self._witnesses(found), wrong)[0]])
         with suppress(Mismatch):
             return self._output.explain(
@@ -216,8 +222,8 @@ class Audit:
         variants, summary = self._variants, self._summary
         if missing := argument_in(variants.motifs):
             return missing
-        if all(region.placed.tensor.dtype != FLOAT for region in self._regions):
-            return None  # masks and indices are tested for equality all the time
+        if self._reads_only_integers:
+            return None
         for loop, guard in gates(summary.graph, variants.reached):
             tests = [node for node in nodes_behind([guard]) if node.op in SIGNS and node.op[0] == "f"]
             if tests := list(filter(summary.wording.is_telling, tests)) or tests[:1] * (len(tests) == 1):
