@@ -56,6 +56,7 @@ class Loop:
         self.is_pointer: Callable[[Any, Value], bool] = lambda location, value: False
         self.pinned: dict[Any, Value] = {}  # pointers that the body was allowed to take for invariant
         self._phis: dict[Any, Value] = {}
+        self._following: dict[Node, Value] = {}
         self._closed: dict[Any, Value] = {}
         self._last: Value | None = None
         self._tracing = False
@@ -74,7 +75,11 @@ class Loop:
         return value
 
     def following(self, phi: Node) -> Value:
-        return phi if self.back is None else self.back[phi.args[1]]
+        if self.back is None:
+            return phi
+        if phi not in self._following:  # a projection is made of new nodes each time that it is read
+            self._following[phi] = self.back[phi.args[1]]
+        return self._following[phi]
 
     def leaving(self, value: Value) -> Value:
         """A value of the last iteration, seen from outside."""

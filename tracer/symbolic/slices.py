@@ -116,10 +116,11 @@ class Slices:
                 upper = add(upper, self.low(node, 0, shift + bits - zeros), factor >> shift)
         if not rest:
             return upper
-        (node, factor), *others = rest
-        if not others and factor == 1 << _trailing_zeros(factor) and below < factor:  # nothing carries into the part
-            return add(upper, self.low(node, shift - _trailing_zeros(factor), bits))
+        rest.sort(key=lambda term: _trailing_zeros(term[1]))
         ceilings = [_ceiling(node) * factor if factor > 0 else 1 << 64 for node, factor in rest]
+        node, factor = rest[-1]
+        if factor == 1 << _trailing_zeros(factor) and below + sum(ceilings[:-1]) < factor:  # nothing carries into it
+            return add(upper, self.low(node, shift - _trailing_zeros(factor), bits))
         return upper if below + sum(ceilings) < 1 << shift else None
 
 

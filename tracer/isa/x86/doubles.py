@@ -8,7 +8,8 @@ from itertools import product
 
 from btdsec.tracer.isa import conditions
 from btdsec.tracer.isa.base import Handler, Instruction
-from btdsec.tracer.isa.doubles import narrowed, widened
+from btdsec.tracer.isa.doubles import difference, narrowed, widened
+from btdsec.tracer.isa.lanes import LaneWords, groups
 from btdsec.tracer.isa.x86.forms import binary, put, sources, unary
 from btdsec.tracer.symbolic.machine import Machine
 from btdsec.tracer.symbolic.values import Node, Value, sext
@@ -17,11 +18,14 @@ from btdsec.tracer.symbolic.values import Node, Value, sext
 def _both(name: str, lane: Callable[..., Value], arity: int) -> dict[str, Handler]:
     """`lane` takes the last operands."""
 
+    def one(*pairs: LaneWords) -> Value:
+        return difference(*pairs) if name == "sub" else lane(*[narrowed(pair)[0] for pair in pairs])
+
     def packed(m: Machine, i: Instruction) -> None:
-        put(m, i, widened(list(map(lane, *[narrowed(operand.words(m)) for operand in i.operands[-arity:]]))))
+        put(m, i, widened(list(map(one, *[groups(operand.words(m), 64) for operand in i.operands[-arity:]]))))
 
     def scalar(m: Machine, i: Instruction) -> None:
-        result = lane(*[narrowed(operand.words(m, 2))[0] for operand in i.operands[-arity:]])
+        result = one(*[operand.words(m, 2) for operand in i.operands[-arity:]])
         put(m, i, widened([result]) + (i.operands if arity == 3 else sources(i))[0].words(m)[2:])
 
     return {f"{name}pd": packed, f"{name}sd": scalar}

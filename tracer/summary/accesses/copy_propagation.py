@@ -6,18 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from btdsec.tracer.summary.accesses.inline_roundings import as_rounding
+from btdsec.tracer.summary.accesses.functions import Simplifier
+from btdsec.tracer.summary.accesses.quantisers import as_clamp, as_rounding
 from btdsec.tracer.summary.accesses.reaching_stores import ReachingStores
 from btdsec.tracer.symbolic.numeric import evaluate
 from btdsec.tracer.symbolic.values import Node, Value, add, free, integer
 from btdsec.tracer.symbolic.words import choice, field, high, project
 
-_PASSING = frozenset(["spill", "join", "high", "phi", "exit", "choice", "opaque", "field", "deposit", "bitwise"])
+_PASSING = frozenset(
+    ["spill", "join", "high", "phi", "exit", "choice", "select", "opaque", "field", "deposit", "bitwise"]
+)
 
 
 class CopyPropagation:
     def __init__(self, writers: ReachingStores, mask: int) -> None:
         self._writers, self._mask = writers, mask
+        self._simple = Simplifier(self, writers.schedule.resolve)
         self._next: dict[Node, Value] = {}
         self._parts: dict[tuple[Value, int, int], Value] = {}
         self._highs: dict[Any, Value] = {}  # or each spill of a choice would copy all the choices beneath it
@@ -63,7 +67,7 @@ class CopyPropagation:
         return low
 
     def _bitwise(self, node: Node, op: str, a: Value, b: Value) -> Value:
-        return (op == "or" and as_rounding(node, self, self._writers.schedule.resolve)) or node
+        return (op == "or" and as_rounding(self._simple, node)) or node
 
     def _opaque(self, node: Node, phi: Node) -> Value:
         return phi
@@ -108,7 +112,11 @@ class CopyPropagation:
         return None
 
     def _choice(self, node: Node, condition: Value, a: Value, b: Value) -> Value:
-        return a if self(a) == self(b) else node
+        return a if self(a) == self(b) else self._select(node, condition, a, b)
+
+    def _select(self, node: Node, condition: Value, a: Value, b: Value) -> Value:
+        clamped = as_clamp(self._simple, condition, a, b)
+        return node if clamped is None else clamped
 
     def accumulates(self, phi: Node) -> bool:
         """Whether what a loop carries is added to in each iteration."""
