@@ -19,6 +19,8 @@ from btdsec.tracer.runners.rehearsal import Rehearsal
 INT8, UINT8, INT32 = np.dtype(np.int8), np.dtype(np.uint8), np.dtype(np.int32)
 LARGEST, LEAST = 2.0**40, 2.0**-30  # of a float32 result; bytes that are read as floats seldom stay between them
 SAMPLES, SATURATED = 8, 0.4
+PERIODS = (8, 2, 32) * 4  # one byte in so many wraps around. Too many may saturate the outputs on both sides
+DECISIVE = 8  # times as large a jump
 
 
 def as_floats(data: np.ndarray) -> np.ndarray:
@@ -136,9 +138,13 @@ class _Trials:
             sides = (self.answer({index: np.where(chosen, np.uint8(side), rest)}) for side in (below, below + 1 & 0xFF))
             return sum(map(_distance, *sides))
 
-        rest = self.rng.integers(0, 256, self.sizes[index], np.uint8)
-        half = self.rng.permutation(self.sizes[index]) % 2 == 0
-        signed, unsigned = (jump(below, half) + jump(below, ~half) for below in (0x7F, 0xFF))
+        signed = unsigned = 0.0
+        for trial, period in enumerate(PERIODS):
+            rest = self.rng.integers(0, 256, self.sizes[index], np.uint8)
+            chosen = self.rng.permutation(self.sizes[index]) % period == 0
+            signed, unsigned = signed + jump(0x7F, chosen), unsigned + jump(0xFF, chosen)
+            if trial and max(signed, unsigned) > DECISIVE * min(signed, unsigned):
+                break
         return UINT8 if unsigned > signed else INT8
 
     def output_types(self) -> list[np.dtype]:

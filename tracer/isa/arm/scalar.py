@@ -14,6 +14,7 @@ from btdsec.tracer.isa.base import Handler, Instruction
 from btdsec.tracer.isa.lanes import clamp
 from btdsec.tracer.symbolic.machine import Machine
 from btdsec.tracer.symbolic.values import Node, Value, add, apply, negation, sext, sub, zext
+from btdsec.tracer.symbolic.words import WORD, high, join
 
 STACK = Address(Register("sp", 32), writes_back=True)
 _UNARY: dict[str, Callable[..., Value]] = {"mov": lambda x: x, "mvn": inverted}
@@ -66,9 +67,12 @@ def _product(extend: Callable[[Value, int], Value], a: Value, b: Value) -> Value
 def _multiply_long(extend: Callable[[Value, int], Value], addend: Callable[[Value, Value], Value]) -> Handler:
     def execute(m: Machine, i: Instruction) -> None:
         low, upper, a, b = i.operands
-        total = add(_product(extend, a.read(m), b.read(m)), addend(low.read(m), upper.read(m)))
-        low.write(m, total)
-        upper.write(m, apply("sar", total, 32))
+        factors = [extend(operand.read(m), 32) for operand in (a, b)]
+        total = add(apply("mul", *factors), before := addend(low.read(m), upper.read(m)))
+        # The low word of a multiplier's product is kept whole, or the multiplier would spread over its operand's terms.
+        rescales = any(isinstance(factor, int) and abs(factor) > 1 << 22 for factor in factors)
+        low.write(m, apply("and", total, WORD) if rescales else total)
+        upper.write(m, apply("sar", total, 32) if rescales or isinstance(before, int) else high(total))
 
     return execute
 
@@ -124,7 +128,7 @@ def _pack(bits: int, bottom: Value, top: Value) -> Value:
 _MODES = {"": (True, 0), "ib": (True, 4), "db": (False, 0), "da": (False, 4)}
 _ADDENDS: dict[str, Callable[[Value, Value], Value]] = {
     "mull": lambda low, upper: 0,
-    "mlal": lambda low, upper: add(zext(low, 32), upper, 1 << 32),
+    "mlal": lambda low, upper: join(low, upper),
 }
 HANDLERS: dict[str, Handler] = {
     **core.HANDLERS,

@@ -58,6 +58,7 @@ class Dataflow:
         self._sources: dict[tuple[Value, int, int], Source] = {}
         self._iterations: dict[tuple, Environment] = {}
         self._floats: dict[int, bool] = {}
+        self._sums: dict[int, bool] = {}
         self._flows: dict[int, Inflow] = {}
         self._dependent: dict[int, int] = {}
 
@@ -126,6 +127,20 @@ class Dataflow:
             return min(own.size, value.args[3] // 8)
         copied = self.flow(store).sources[0].stores if self.flow(store).copies else ()
         return min([own.size, *[self.width(other) for other in copied if other < store and self.varies(other)]])
+
+    def holds_sums(self, store: int) -> bool:
+        """Whether it writes int32 sums of levels. Those are no tensor: a rescaling follows."""
+        if store not in self._sums:
+            self._sums[store] = False
+            self._sums[store] = (
+                not self.holds_floats(store)
+                and self.width(store) == WORD
+                and any(
+                    source.size < WORD or any(map(self.holds_sums, source.stores))
+                    for source in self.flow(store).sources
+                )
+            )
+        return self._sums[store]
 
     def holds_floats(self, store: int) -> bool:
         """Whether a float32 reaches a store's value without a conversion. Shuffles move even those byte by byte."""

@@ -93,7 +93,8 @@ class Stages:
         for source in dict.fromkeys(self._data.flow(store).sources):
             for other in [other for other in source.stores if self._data.varies(other)]:
                 # Levels are a tensor whoever reads them, as nothing fuses a rounding away.
-                if (whole or (source.size == 1 and not self._data.holds_floats(other))) and not source.inside:
+                is_tensor = whole or (source.size == 1 and not self._data.holds_floats(other))
+                if is_tensor and not source.inside and not (source.size == WORD and self._data.holds_sums(other)):
                     self._elements.add(other)
                     if source.size < WORD and not self._data.holds_floats(other):
                         self._read_as[other] = min(source.size, self._read_as.get(other, source.size))

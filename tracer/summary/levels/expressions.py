@@ -43,6 +43,17 @@ class Expressions:
             self._swapped[number, positions] = self.of(op, *inner)
         return self._swapped[number, positions]
 
+    def fixed(self, number: int, position: int, value: int) -> int:
+        """The expression of two variables with one held at a value, as an expression of the other."""
+        done: dict[int, int] = {}
+        for part in self.parts(number):
+            op, args = self.steps[part]
+            if op == "variable":
+                done[part] = self.of("constant", value) if args[0] == position else self.of(op, 0, args[1])
+            else:
+                done[part] = part if op == "constant" else self.of(op, *[done[arg] for arg in args])
+        return done[number]
+
     def parts(self, number: int) -> list[int]:
         """The steps that it needs, each after its operands."""
         seen, todo = {number}, [number]

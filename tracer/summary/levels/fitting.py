@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -86,6 +87,8 @@ class Fitter:
     def __init__(self, expressions: Expressions) -> None:
         self.expressions = expressions
         self._fits: dict[tuple, Fit | None] = {}
+        self._extremes: dict[tuple, tuple[str, int] | None] = {}
+        self._addends: dict[tuple, tuple[int, int, int] | None] = {}
         self._outlines: set[tuple] = set()
         self.bounds = {-1, 0, 1, -129, -128, -127, 126, 127, 128, 255, 256}  # that a clamp or a rounding may test for
         self._schemes = list(SCHEMES)
@@ -104,14 +107,24 @@ class Fitter:
         return Fit("table", bias=-domain.low, table=tuple(values.tolist()))
 
     def extreme(self, number: int, domains: tuple[Domain, ...]) -> tuple[str, int] | None:
-        """fmax or fmin, and in how many bits, if a function of two bytes is either."""
-        if (key := (number, domains)) not in self._fits:
-            a, b = (own.every() if own.size <= TABLE else own.nearest(GRID) for own in domains)
-            values = self.expressions.evaluate(number, [a[:, None], b[None]])
+        """fmax or fmin, and in how many bits, if a function of several levels is either."""
+        if (key := (number, domains)) not in self._extremes:
+            points = _combinations(domains)
+            values = self.expressions.evaluate(number, points)
             options = ((op, width.bits) for op, function in (("fmax", np.maximum), ("fmin", np.minimum))
-                       for width in WIDTHS if (width(values) == function(a[:, None], b[None])).all())  # fmt: skip
-            self._fits[key] = next(options, None)  # type: ignore[assignment]
-        return self._fits[key]  # type: ignore[return-value]
+                       for width in WIDTHS if (width(values) == reduce(function, points)).all())  # fmt: skip
+            self._extremes[key] = next(options, None)
+        return self._extremes[key]
+
+    def addends(self, number: int, domains: tuple[Domain, ...]) -> tuple[int, int, int] | None:
+        """f, g and c, if a function of two sums is f(a) + g(b) + c in 32 bits. Compilers mix the steps of f and g."""
+        if (key := (number, domains)) not in self._addends:
+            a, b = _combinations(domains)
+            values = self.expressions.evaluate(number, [a, b])
+            is_sum = not low_signed(values - values[:, :1] - values[:1] + values[0, 0], 32).any()
+            own = (self.expressions.fixed(number, *held) for held in ((1, int(b[0, 0])), (0, int(a[0, 0]))))
+            self._addends[key] = (next(own), next(own), -int(low_signed(values[0, 0], 32))) if is_sum else None
+        return self._addends[key]
 
     def _fit(self, number: int, domain: Domain, width: Width) -> Fit | None:
         def curve(x: np.ndarray) -> np.ndarray:
@@ -177,6 +190,17 @@ class Fitter:
             shown = ", ".join(f"{points[i]} gives {values[i]} and not {own[i]}" for i in wrong[:3])
             self.nearest = len(wrong) / len(points), f"the nearest is {fit.scheme!r}, but the accumulator {shown}"
         return not len(wrong)
+
+
+def _combinations(domains: tuple[Domain, ...]) -> list[np.ndarray]:
+    """All pairs of two variables' values. For more, random ones, of which half lie close together and often tie."""
+    values = [own.every() if own.size <= TABLE else own.nearest(GRID) for own in domains]
+    if len(values) == 2:
+        return [values[0][:, None], values[1][None]]
+    rng = np.random.default_rng(0)
+    centres = rng.choice(values[0], ENUMERATED)
+    close = (np.clip(centres + rng.integers(-2, 3, ENUMERATED), own[0], own[-1]) for own in values)
+    return [np.append(rng.choice(own, ENUMERATED), near) for own, near in zip(values, close, strict=True)]
 
 
 def _lines(x: np.ndarray, y: np.ndarray) -> Iterator[Fit]:

@@ -30,6 +30,8 @@ from btdsec.tracer.symbolic.memory import Memory
 
 log = logging.getLogger(__name__)
 
+MAX_COMPARED = 64  # levels in one tangle of comparisons, which is what a compiler may make of a pool
+_COMPARING = frozenset(["select", "lt", "ltu", "zero", "zext", "sext", "and", "or", "xor"])
 INT32, JUNK = 1 << 31, 0x5B3C_9E37_79B9_7F4B
 LARGE_FLOATS = {0x4B00_0000: 1, 0x5300_0000: 1 << 16}  # their bits, and what the last of those is worth
 
@@ -113,7 +115,7 @@ class LevelReader:
         if op != "read" and op != "gather" and op not in INTEGER:
             raise NoLevelsError(f"it treats the result of {op} as an integer")
         if row in self._sums:
-            return self._accumulator(row)
+            return self._accumulator(row) if (offset := self._sums.offset(row)) is None else self._offset(row, *offset)
         if op == "read":
             where = f"{dag.size[row]} byte(s) at {dag.payload[row] % ALIASES:#x}"
             raise NoLevelsError(f"it reads {where} as an integer, and no level lies there")
@@ -185,15 +187,31 @@ class LevelReader:
                 return self._variable((self._sum if op == "add" else self._product)(a, b), min(first, second))
             except NoLevelsError:
                 pass
-        if len(variables) > 2:
+        if len(variables) > (MAX_COMPARED if op in _COMPARING else 2):
             raise NoLevelsError("it combines the levels of several elements by no sum, product or maximum")
         places = [tuple(variables.index(whole) for whole in operand.variables) for operand in operands]
         number = self._expressions.of(op, *map(self._expressions.renumbered, [x.expression for x in operands], places))
-        if len(variables) == 2 and (found := self._fitter.extreme(number, tuple(x.domain for x in variables))):
-            pick, (a, b) = max if found[0] == "fmax" else min, variables
-            domain = Domain(pick(a.domain.low, b.domain.low), pick(a.domain.high, b.domain.high))
-            return self._variable(Whole(simplified(self._make, found[0], a.formula, b.formula), domain), found[1])
+        domains = tuple(x.domain for x in variables)
+        if len(variables) > 1 and (found := self._fitter.extreme(number, domains)):
+            pick = max if found[0] == "fmax" else min
+            domain = Domain(pick(own.low for own in domains), pick(own.high for own in domains))
+            formula = simplified(self._make, found[0], *[x.formula for x in variables])
+            return self._variable(Whole(formula, domain), found[1])
+        if len(variables) == 2 and op == "add" and (parts := self._fitter.addends(number, domains)):
+            with suppress(NoLevelsError):
+                a, b = (
+                    self._closed(Pending(own, (x,)), [Width(32)], tables=False)[0]
+                    for own, x in zip(parts, variables, strict=False)
+                )
+                return self._variable(self._sum(self._sum(a, self._number(parts[2])), b), 32)
         return Pending(number, variables)
+
+    def _offset(self, row: int, total: int, constant: int) -> Pending:
+        """As a function of the same sum, so that `s > 0 ? s + 4 : s - 4` has one variable."""
+        inner, of = self._pending(total), self._expressions.of
+        moved = of("add", inner.expression, of("constant", constant))
+        bits = self._sums.bits(row)
+        return Pending(moved if bits == EXACT else of("zext", moved, of("constant", bits)), inner.variables)
 
     def _accumulator(self, row: int) -> Pending:
         reads, weights, origins, bias, bits = self._sums[row]
@@ -251,7 +269,7 @@ class LevelReader:
             width = widths[len(widths) > 1 and int(value[0]) >> 31 == 1]  # a negative 32-bit constant
             return self._number(int(width(value)[0])), width.bits
         if len(pending.variables) > 1:
-            raise NoLevelsError("it combines the levels of two elements by no sum, product or maximum")
+            raise NoLevelsError("it combines the levels of several elements by no sum, product or maximum")
         (x,) = pending.variables
         for find in (fitter.fit, fitter.table)[: 1 + (tables and len(widths) == 1)]:
             for width in widths:
