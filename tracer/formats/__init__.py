@@ -19,6 +19,7 @@ from btdsec.tracer.formats.elf_file import MAGIC
 from btdsec.tracer.formats.firmware import flash
 from btdsec.tracer.formats.firmware import loading as firmware
 from btdsec.tracer.formats.function import plain
+from btdsec.tracer.formats.function.routines import with_routines_of_kernels
 from btdsec.tracer.formats.iree import module as iree_module
 from btdsec.tracer.formats.iree import program as iree
 from btdsec.tracer.formats.objects import is_object, load_objects
@@ -92,7 +93,11 @@ def _model(elf: Elf, target: Target) -> Program:
 def _tvm(read: Callable[[Elf, Target], Program], elf: Elf, target: Target) -> Program:
     _refuse_keys(target, "a TVM model", "call", *["setup"] * (elf.kind != "library"))
     elf = started(elf, target.setup or ()) if elf.kind == "library" else elf
-    return batches.per_sample(_linked(read(elf, target), elf))
+    program = _linked(read(elf, target), elf)
+    if program.image.windows:  # there, a compiler links its maths library in
+        entries = list(dict.fromkeys(call.frame.entry for call in program.calls))
+        program = replace(program, image=with_routines_of_kernels(program.image, entries))
+    return batches.per_sample(program)
 
 
 def _refuse_keys(target: Target, what: str, *keys: str) -> None:

@@ -69,6 +69,8 @@ def plain_name(name: str) -> str:
     """`__expf_finite`, `__memcpy_chk` and C++'s `new` act as `expf`, `memcpy` and `malloc` do."""
     if name in ("__divsi3", "__udivsi3"):  # libgcc's names
         return f"aeabi_{'u' * name.startswith('__u')}idiv"
+    if name in ("_errno", "__errno", "__error"):  # on Windows, Android and macOS
+        return "errno_location"
     if name.startswith("__aeabi_mem"):
         return name.rstrip("48")
     if re.fullmatch(r"_Zn[wa][mj](RKSt9nothrow_t)?|_Zd[la]Pv\w*", name):
@@ -77,15 +79,8 @@ def plain_name(name: str) -> str:
 
 
 def is_served(name: str) -> bool:
-    return plain_name(name) in (
-        *MATH,
-        *TO_INTEGER,
-        *HELPERS,
-        *HARMLESS,
-        *ALLOCATION,
-        *MEMORY,
-        *ONCE,
-    ) or name.startswith("TVM")
+    known = (*MATH, *TO_INTEGER, *HELPERS, *HARMLESS, *ALLOCATION, *MEMORY, *ONCE, "errno_location")
+    return plain_name(name) in known or name.startswith("TVM")
 
 
 @cache
@@ -166,6 +161,7 @@ class Library:
             "cxa_guard_acquire": (lambda guard: int(not space.integer(guard, 1)), (0,)),
             "cxa_guard_release": (lambda guard: self._fill(guard, 1, 1), (0,)),
             **dict.fromkeys(HARMLESS, (lambda: 0, ())),
+            "errno_location": (lambda: heap.reserved + 2 * self.width, ()),
             "aligned_alloc": (allocate, (1,)),
             "memalign": (allocate, (1,)),
             "posix_memalign": (self._allocate_into, (0, 2)),

@@ -47,6 +47,7 @@ ADAPTERS = {
     "TVMBackendFreeWorkspace": (bytes.fromhex("4889d7 50 ff1516000000 59 31c0 c3"), "free"),
     "TVMBackendParallelLaunch": (JUMP, "launch"),
     "TVMBackendParallelBarrier": (JUMP, "wait"),
+    "errno_location": (JUMP, "__errno_location"),
     "cxa_guard_acquire": (bytes.fromhex("31c0 803f00 0f94c0 c3"), None),  # xor eax, eax; cmp [rdi], 0; sete al; ret
     "cxa_guard_release": (bytes.fromhex("c60701 c3"), None),  # mov byte [rdi], 1; ret
     **dict.fromkeys(HARMLESS, (bytes.fromhex("31c0 c3"), None)),  # xor eax, eax; ret

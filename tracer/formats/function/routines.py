@@ -9,7 +9,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from btdsec.tracer.disassembly import explore, has_vex
+from btdsec.tracer import limits
+from btdsec.tracer.architectures import ARCHITECTURES
+from btdsec.tracer.disassembly import explore, has_vex, is_vex, sweep, target_of
 from btdsec.tracer.errors import BtdsecError
 from btdsec.tracer.memory import is_code
 from btdsec.tracer.program import Image
@@ -18,6 +20,7 @@ from btdsec.tracer.runners.libc import MATH, TO_INTEGER, get_float, host_math, s
 from btdsec.tracer.runners.rtabi import HELPERS
 
 INSTRUCTIONS = 20_000  # for one trial
+ROUTINE_SIZE = 500  # instructions at its start that show whether a function uses AVX
 # Large values expose a clamp, and halves tell the ways of rounding apart.
 POINTS = [
     (0.75, 1.25), (2.5, 0.5), (-0.375, 3.0), (1.0e-3, -2.0), (3.5, -0.25), (-2.5, -3.0), (0.5, 7.0), (9.25, 2.0),
@@ -160,9 +163,19 @@ def _callees(image: Image, entry: int) -> list[int]:
 
 def with_routines(image: Image, entry: int) -> Image:
     """The image, with the library routines that `entry` reaches entered among its imports."""
-    if has_vex(image, [entry]):
-        return image
-    pending, seen, names = _callees(image, entry), {entry}, {}
+    return image if has_vex(image, [entry]) else _named(image, _callees(image, entry), {entry})
+
+
+def with_routines_of_kernels(image: Image, entries: list[int]) -> Image:
+    """The same for kernels that may use AVX, which the emulator cannot run. A DLL's C library does not."""
+    flow, code = ARCHITECTURES[image.isa].flow, sweep(image, entries, limits.CODE_SIZE.maximum)
+    called = {target_of(row) for row in code if flow.call.match(f"{row.mnemonic} {row.operands}")}
+    plain = (at for at in sorted(filter(None, called)) if not any(map(is_vex, sweep(image, [at], ROUTINE_SIZE))))
+    return _named(image, list(plain), set(entries))
+
+
+def _named(image: Image, pending: list[int], seen: set[int]) -> Image:
+    names = {}
     with closing(Emulator.of(image)) as emulator:
         trials = Trials(emulator)
         while pending:

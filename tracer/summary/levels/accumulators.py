@@ -60,15 +60,6 @@ class Accumulators:
     def __contains__(self, row: int) -> bool:
         return bool(self._read[row] or self._sums.linear[row])
 
-    def bits(self, row: int) -> int:
-        return int(self._bits[row])
-
-    def offset(self, row: int) -> tuple[int, int] | None:
-        """The sum and the constant, if the row only adds a constant to a sum that has other users too."""
-        terms = self._sums.terms[self._sums.starts[row] : self._sums.starts[row + 1]]
-        is_offset = not self._read[row] and len(terms) == 1 and not self._read[terms[0]]
-        return (int(terms[0]), int(self._sums.bias[row])) if is_offset else None
-
     def __getitem__(self, row: int) -> Accumulator:
         if self._read[row]:
             own = slice(row, row + 1)

@@ -65,6 +65,15 @@ class Fit(NamedTuple):
         )
         return y + self.zero if self.low is self.high is None else np.clip(y + self.zero, self.low, self.high)
 
+    def saturating(self, width: Width) -> Fit:
+        """With its type's bound in place of a missing one, so that all channels of a layer are alike."""
+        if width.bits != 8 or not self.shift or self.low is self.high is None:
+            return self
+        low = -128 * width.signed
+        return self._replace(
+            low=low if self.low is None else self.low, high=low + 255 if self.high is None else self.high
+        )
+
     @property
     def slope(self) -> float:
         return self.multiplier if self.scheme == "affine" else slope(self.scheme, self.multiplier, self.shift)
@@ -230,7 +239,8 @@ def _parameters(scheme: str, measured: float, constants: list[int]) -> Iterator[
     """The multipliers, shifts and biases that give about this slope."""
     if scheme in ("divide", "truncate"):
         divisors = {round(1 / measured), *(n for c in constants for n in (c, 2 * c, 2 * c + 1))}
-        yield from ((n, 0, 0) for n in sorted(divisors) if n > 1 and abs(n * measured - 1) < 0.05)
+        likely = [n for n in sorted(divisors) if n > 1 and abs(n * measured - 1) < 0.05]
+        yield from ((n, 0, bias) for bias in (0, *(c for c in constants if abs(c) < WORD // 2)) for n in likely)
         return
     factors = [c for c in constants if 1 << 8 < c < 1 << 48 and c & c - 1] + [c for c in constants if c == 1 << 30]
     for multiplier in [*factors, 1] if scheme == "single" else factors:

@@ -62,6 +62,7 @@ class LevelReader:
         self._fitter: Fitter = make.fitter
         self._expressions = self._fitter.expressions
         self._done: dict[int, Pending] = {}
+        self._by_weights: dict[tuple[bytes, bytes], Whole] = {}
         self._idle: list[int] = []  # the conditions that chose between equal values
         self._seen: set[int] = set()
 
@@ -115,7 +116,7 @@ class LevelReader:
         if op != "read" and op != "gather" and op not in INTEGER:
             raise NoLevelsError(f"it treats the result of {op} as an integer")
         if row in self._sums:
-            return self._accumulator(row) if (offset := self._sums.offset(row)) is None else self._offset(row, *offset)
+            return self._accumulator(row)
         if op == "read":
             where = f"{dag.size[row]} byte(s) at {dag.payload[row] % ALIASES:#x}"
             raise NoLevelsError(f"it reads {where} as an integer, and no level lies there")
@@ -184,7 +185,8 @@ class LevelReader:
         if len(variables) > 1 and op in ("add", "mul") and all(len(operand.variables) == 1 for operand in operands):
             try:
                 (a, first), (b, second) = (self._closed(operand, tables=False) for operand in operands)
-                return self._variable((self._sum if op == "add" else self._product)(a, b), min(first, second))
+                if all(-INT32 <= end <= INT32 for own in (a, b) for end in own.domain[:2]):
+                    return self._variable((self._sum if op == "add" else self._product)(a, b), min(first, second))
             except NoLevelsError:
                 pass
         if len(variables) > (MAX_COMPARED if op in _COMPARING else 2):
@@ -197,7 +199,7 @@ class LevelReader:
             domain = Domain(pick(own.low for own in domains), pick(own.high for own in domains))
             formula = simplified(self._make, found[0], *[x.formula for x in variables])
             return self._variable(Whole(formula, domain), found[1])
-        if len(variables) == 2 and op == "add" and (parts := self._fitter.addends(number, domains)):
+        if len(variables) == 2 and op in ("add", "shr", "sar") and (parts := self._fitter.addends(number, domains)):
             with suppress(NoLevelsError):
                 a, b = (
                     self._closed(Pending(own, (x,)), [Width(32)], tables=False)[0]
@@ -205,13 +207,6 @@ class LevelReader:
                 )
                 return self._variable(self._sum(self._sum(a, self._number(parts[2])), b), 32)
         return Pending(number, variables)
-
-    def _offset(self, row: int, total: int, constant: int) -> Pending:
-        """As a function of the same sum, so that `s > 0 ? s + 4 : s - 4` has one variable."""
-        inner, of = self._pending(total), self._expressions.of
-        moved = of("add", inner.expression, of("constant", constant))
-        bits = self._sums.bits(row)
-        return Pending(moved if bits == EXACT else of("zext", moved, of("constant", bits)), inner.variables)
 
     def _accumulator(self, row: int) -> Pending:
         reads, weights, origins, bias, bits = self._sums[row]
@@ -221,7 +216,12 @@ class LevelReader:
         if not len(reads):
             return Pending(self._expressions.of("constant", bias if bits == EXACT else bias % (1 << bits)), ())
         formula = self._make.sum(float(bias), (), self._dag.payload[reads], weights.astype(float), origins)
-        return self._variable(Whole(formula, _widened(Domain(low, high, step))), bits)
+        whole = Whole(formula, _widened(Domain(low, high, step)))
+        if len(reads) > 1:  # `s > 0 ? s + 4 : s - 4` has one variable
+            whole = self._by_weights.setdefault((formula.addresses.tobytes(), formula.weights.tobytes()), whole)
+        own, of = self._variable(whole, bits), self._expressions.of
+        moved = bias - int(whole.formula.bias)
+        return own._replace(expression=of("add", own.expression, of("constant", moved))) if moved else own
 
     def _number(self, number: int) -> Whole:
         return Whole(self._make.whole(number), Domain(number, number))
@@ -241,11 +241,15 @@ class LevelReader:
         total = self._merged(self._make.combined(0, [(a.formula, 1), (b.formula, 1)]))
         if total.terms:
             return Whole(total, _widened(Domain(a.domain.low + b.domain.low, a.domain.high + b.domain.high)))
-        ends = np.full(2, total.bias)  # from the reads, or each of many partial sums would widen it again
+        return Whole(total, _widened(self._reach(total)))  # or each of many partial sums would widen it again
+
+    def _reach(self, total: Formula) -> Domain:
+        """The values of a weighted sum of levels."""
+        ends = np.full(2, total.bias)
         for tensor in self._make.levels:
             weights = total.weights[(total.addresses >= tensor.start) & (total.addresses < tensor.stop)]
             ends += np.sort(np.outer(weights, [tensor.low, tensor.high])).sum(0)
-        return Whole(total, _widened(Domain(*map(int, ends))))
+        return Domain(*map(int, ends))
 
     def _merged(self, total: Formula) -> Formula:
         """With each level read once, where a weights' zero point was multiplied out into a sum of its own."""
@@ -274,7 +278,10 @@ class LevelReader:
         for find in (fitter.fit, fitter.table)[: 1 + (tables and len(widths) == 1)]:
             for width in widths:
                 if fit := find(number, x.domain, width):
-                    return self._fitted(fit, x), width.bits
+                    return self._fitted(fit.saturating(width), x), width.bits
+        # A compiler leaves out a clamp that no sum can reach, so the code may wrap around just beyond them.
+        if len(x.formula.addresses) > 1 and not x.formula.terms and (reach := self._reach(x.formula)) != x.domain:
+            return self._closed(pending._replace(variables=(Whole(x.formula, reach),)), widths, tables)
         nearest = fitter.nearest[1]
         raise NoLevelsError(f"it rescales its sums by no known scheme{nearest and f': {nearest}'}")
 
