@@ -29,6 +29,7 @@ from btdsec.tracer.summary.formulas.sharing import unshared
 from btdsec.tracer.summary.formulas.sums import collapse
 from btdsec.tracer.summary.formulas.unfolding import Unfolding
 from btdsec.tracer.summary.interpreting.interpreter import Interpreter
+from btdsec.tracer.summary.interpreting.unrolling import worth_unrolling
 from btdsec.tracer.summary.levels.reading import reader_of
 from btdsec.tracer.symbolic import numeric
 from btdsec.tracer.symbolic.arithmetic import FLOAT
@@ -67,7 +68,7 @@ class Summary:
         self._carried, self._state = Spans(image.carried), set[int]()  # integers that a call reads and then changes
         self._variants: dict[tuple[int, int, int | None], Variants] = {}
         stale: set[tuple[int, int]] = set()
-        self._duplicated: set[int] = set()
+        self._duplicated, self._unrolled = set[int](), set[int]()
         with _limited():
             for _ in range(MAX_PASSES):
                 self._interpret((*tensors, *[range(at, at + 4) for at in self._state]), stale)
@@ -88,11 +89,14 @@ class Summary:
     def _interpret(self, tensors: tuple[range, ...], stale: set[tuple[int, int]]) -> None:
         isa, returned = instruction_set(self._image), False
         self.memory = Memory((*self._image.segments, *self._frame.memory), isa.address_bits, tensors)
-        self._interpreter = Interpreter(self._image, isa, self.memory, stale, self._duplicated)
+        self._interpreter = Interpreter(self._image, isa, self.memory, stale, self._duplicated, self._unrolled)
         self._machine, self.where = self._interpreter.machine, self._interpreter.where
         try:
             self._interpreter.start(self._frame)
             returned = True
+            if self._inputs and (tables := worth_unrolling(self._machine)):
+                self._unrolled |= tables
+                return self._interpret(tensors, stale)
             self.schedule = Schedule(self._interpreter)
             self.writers = ReachingStores(self._machine.stores, self.schedule, self.memory.mask)
         except UnsupportedError as failure:

@@ -10,6 +10,7 @@ from __future__ import annotations
 from btdsec.tracer.symbolic.values import Linear, Node, Value, add, apply, wrap
 
 ALL = (1 << 64) - 1
+MAX_WEIGHT = 1 << 22  # beyond it, a factor is a multiplier that rescales
 
 
 def _compared(op: str, args: tuple[Value, ...]) -> int:
@@ -39,7 +40,9 @@ class Demanded:
         for node, factor in value.terms:
             lowest = (factor & -factor).bit_length() - 1
             own = carries if factor == 1 << lowest else (1 << bits.bit_length()) - 1
-            total = add(total, self(node, own >> lowest), factor)
+            # What a multiplier rescales must stay one and the same sum, whichever bits of the product are wanted.
+            rescales = abs(factor) > MAX_WEIGHT and abs(factor) != 1 << lowest
+            total = add(total, self(node, ALL if rescales else own >> lowest), factor)
         return total
 
     def _node(self, node: Node, bits: int) -> Value:

@@ -47,6 +47,7 @@ class Machine:
         self.loops: list[Loop] = []
         self.stores: list[Store] = []
         self.loads: list[tuple[Node, Guard]] = []
+        self.wide_loads: list[Node] = []  # the upper words of the 64-bit loads that were not tracked
         self.paired: set[int] = set()  # the words that it has written as halves of 64 bits
         self._stored: set[int] = set()  # the words at known addresses that it has written so far
         self._heap = HEAP.start
@@ -91,6 +92,7 @@ class Machine:
         parts = [self._fetch(address, min(size, 4)), *([self._fetch(add(address, 4), 4)] if size == 8 else [])]
         loaded = parts[0] if size < 8 else Node("join", *parts)
         if slot is None:
+            self.wide_loads += parts[1:]
             return loaded
         if (self.at, slot) in self._stale:
             for part in parts:
@@ -160,6 +162,17 @@ class Machine:
         loop.repeats = negation(apply("zero", sub(add(loop.counter, 1), apply("shr", length, 2))))
         self.close(loop)
         self.guard = guard
+
+    def mark(self) -> Callable[[], None]:
+        """A function that forgets the accesses and the loops from here on."""
+        records: list[list] = [self.stores, self.loads, self.loops, self.tracked, self.wide_loads]
+        counts = [len(record) for record in records]
+
+        def forget() -> None:
+            for record, count in zip(records, counts, strict=True):
+                del record[count:]
+
+        return forget
 
     def open(self, entry: State, guard: Guard, address: int) -> Loop:
         self.tick += 1

@@ -6,12 +6,13 @@ import math
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from functools import partial, reduce
+from operator import itemgetter
 
 import numpy as np
 
 from btdsec.graph.ir import Tensor, elementwise
 from btdsec.graph.ops import scalar
-from btdsec.raising.operators import integers, nested, pieces, pooling, products, quantisation, weights
+from btdsec.raising.operators import integers, nested, pieces, pooling, products, quantisation, tables, weights
 from btdsec.raising.operators.convolution import convolution
 from btdsec.raising.operators.embedding import embedding
 from btdsec.raising.operators.nested import Group
@@ -82,6 +83,9 @@ class Lifter:
 
     def _group(self, op: str, sampled: Sampled[Group]) -> Tensor:
         """Terms of one kind."""
+        if all(len(group) == 2 and tables.is_table(group[0][0]) for group in sampled.values):  # an interpolation's step
+            ends = (sampled.map(lambda group, pick=pick: (pick(group, key=itemgetter(1)),)) for pick in (max, min))  # type: ignore[misc]
+            return elementwise("Add", *(self._group(op, end) for end in ends))
         if any(len(group) != 1 for group in sampled.values):
             return self._once(sampled, lambda narrow: self._first_of(self._nested(op, narrow)))
         items = sampled.map(lambda group: group[0][0])
@@ -138,6 +142,8 @@ class Lifter:
         if first.op in ("gather", "itof") and integers.is_of_integers(first, self.scope):
             with suppress(Mismatch):
                 return integers.number(sampled, self.scope)
+        if tables.is_table(first):
+            return tables.looked_up(sampled, self.scope.constants, self.formula)
         if first.op == "gather":
             return embedding(sampled, self.scope)
         if first.op == "select" and integers.is_of_integers(first.args[0], self.scope):

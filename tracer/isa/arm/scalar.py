@@ -12,6 +12,7 @@ from btdsec.tracer.isa.arm_shared.core import EXTENSIONS, LOGIC, computes, inser
 from btdsec.tracer.isa.arm_shared.operands import Address, Immediate, Register, Shifted
 from btdsec.tracer.isa.base import Handler, Instruction
 from btdsec.tracer.isa.lanes import clamp
+from btdsec.tracer.symbolic.demanded import MAX_WEIGHT
 from btdsec.tracer.symbolic.machine import Machine
 from btdsec.tracer.symbolic.values import Node, Value, add, apply, negation, sext, sub, zext
 from btdsec.tracer.symbolic.words import WORD, high, join
@@ -70,7 +71,7 @@ def _multiply_long(extend: Callable[[Value, int], Value], addend: Callable[[Valu
         factors = [extend(operand.read(m), 32) for operand in (a, b)]
         total = add(apply("mul", *factors), before := addend(low.read(m), upper.read(m)))
         # The low word of a multiplier's product is kept whole, or the multiplier would spread over its operand's terms.
-        rescales = any(isinstance(factor, int) and abs(factor) > 1 << 22 for factor in factors)
+        rescales = any(isinstance(factor, int) and abs(factor) > MAX_WEIGHT for factor in factors)
         low.write(m, apply("and", total, WORD) if rescales else total)
         upper.write(m, apply("sar", total, 32) if rescales or isinstance(before, int) else high(total))
 

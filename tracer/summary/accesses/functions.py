@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from btdsec.tracer.symbolic.arithmetic import INTEGER, OPERATIONS, compute, to_bits
-from btdsec.tracer.symbolic.values import Linear, Node, Value, add, apply
+from btdsec.tracer.symbolic.values import DATA, Linear, Node, Value, add, apply, free
 from btdsec.tracer.symbolic.words import choice
 
 WORD = 0xFFFF_FFFF
 MAX_NODES = 400
+LOADS = ("load", "fetch")
 
 
 class TooLargeError(Exception):
@@ -53,6 +54,7 @@ class Evaluation:
         self._simple, self._done, self._visited = simple, {operand: bits}, 0
         self.constants: set[int] = set()
         self.others: list[Node] = []
+        self.reads_table = False
 
     def __call__(self, value: Any) -> Any:
         if (number := self._simple.constant(value := self._simple(value))) is not None:
@@ -71,6 +73,9 @@ class Evaluation:
         op, args = _step(value)
         if op in OPERATIONS:
             return compute(op, *map(self, args))
+        if op in LOADS and DATA in free(address := self._simple.resolve(args[0])) and np.size(at := self(address)) > 1:
+            self.reads_table = True
+            return args[1].memory.read(at, args[2])[0]
         self.others.append(value)
         return to_bits([0.3 + 0.618 * len(self.others) % 1])
 
@@ -91,6 +96,8 @@ def replaced(simple: Simplifier, root: Value, old: Value, new: Value) -> Value:
                 total = add(total, visit(node), factor)
             return total
         op, args = _step(value)
+        if op in LOADS and DATA in free(address := simple.resolve(args[0])) and visit(address) != simple(address):
+            return Node("load", visit(address), *args[1:])
         if op not in OPERATIONS or (operands := list(map(visit, args))) == list(map(simple, args)):
             return value
         if value.op == "choice":

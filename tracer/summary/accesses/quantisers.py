@@ -67,10 +67,10 @@ def _comparison(test: Any) -> Any:
 
 
 def as_clamp(simple: Simplifier, test: Any, first: Value, second: Value) -> Value | None:
-    """c < x ? f(x) : f(c) as f(max(x, c)), for a level x. Jump threading works f(c) out beforehand."""
+    """c < x ? f(x) : f(c) as f(max(x, c)), for a level or a table's index. Jump threading works f(c) out beforehand."""
     comparison = _comparison(simple.resolve(test))
     for side, (x, limit) in enumerate((comparison.args, comparison.args[::-1]) if comparison else ()):
-        if not _is_rounded(simple, x) or (bound := simple.constant(limit)) is None:
+        if (bound := simple.constant(limit)) is None or not ((is_level := _is_rounded(simple, x)) or bound):
             continue
         x, outcomes = simple(x), Evaluation(simple, comparison, np.array([1, 0]))(test) != 0
         if np.size(outcomes) < 2 or outcomes[0] == outcomes[1]:
@@ -84,6 +84,6 @@ def as_clamp(simple: Simplifier, test: Any, first: Value, second: Value) -> Valu
                 at = Evaluation(simple, x, np.array([bound, to_bits(to_float(bound) + 1)]))
                 own, other = np.atleast_1d(at(free)) & WORD, np.atleast_1d(at(fixed)) & WORD
                 is_same = own[0] == other[0] or np.isclose(to_float(own[0]), to_float(other[0]), 1e-6, 0)
-                if is_same and len(other) < len(own):
+                if is_same and len(other) < len(own) and (is_level or at.reads_table):
                     return replaced(simple, free, x, Node(op, x, bound))
     return None

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from btdsec.tracer.summary.formulas.dag import CONSTANT, NAMES, READ, UNKNOWN, Dag
+from btdsec.tracer.summary.formulas.extremes import untangled
 from btdsec.tracer.summary.formulas.formula import Formula, Formulas, Term
 from btdsec.tracer.summary.formulas.identities import idle_operand, simplified
 from btdsec.tracer.summary.formulas.sums import Sums
@@ -45,6 +46,8 @@ class FormulaReader:
             elif operand:
                 operands.append(self.formula(operand))
         result = simplified(make, NAMES[code], *operands)
+        if extreme := untangled(result):
+            return simplified(make, extreme[0], *extreme[1])
         if idle := idle_operand(NAMES[code], operands, result):
             make.silenced.update(term for term, _ in idle.terms)
         return result

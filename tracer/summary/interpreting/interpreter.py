@@ -23,9 +23,14 @@ from btdsec.tracer.symbolic.words import choice, is_wide
 RESUME = "resume"  # a register of our own: the number of the block at which an iteration begins
 MAX_INTERPRETED = 3_000_000  # instructions per kernel
 MAX_CALL_DEPTH = 64
+MAX_UNROLLED = 1024  # iterations
 RETURNED = -1
 Path = tuple[State, Guard]
 Edges = defaultdict[int, list[Path]]  # the paths that wait at each address
+
+
+class UnknownTargetError(UnsupportedError):
+    """An indirect call. It may be known in each single iteration of a loop around it."""
 
 
 class Interpreter:
@@ -36,7 +41,9 @@ class Interpreter:
         memory: Memory,
         stale: Set[tuple[int, int]] = frozenset(),
         duplicated: Set[int] = frozenset(),
+        unrolled: Set[int] = frozenset(),
     ) -> None:
+        self._unrolled = set(unrolled)  # the starts of the cycles that are interpreted one iteration after another
         self.image, self.isa, self._duplicated = image, isa, duplicated
         self.machine = Machine(memory, self.call, stale)
         self.guards = self.machine.guards
@@ -49,7 +56,7 @@ class Interpreter:
         """Run a function, whose return address is already in place, up to its return."""
         machine, address = self.machine, integer(target)
         if not isinstance(address, int):
-            raise UnsupportedError("it jumps to an address that is only known when it runs")
+            raise UnknownTargetError("it jumps to an address that is only known when it runs")
         address &= machine.memory.mask
         if address in self.image.imports:
             library.call(self.image.imports[address], self)
@@ -114,9 +121,32 @@ class Interpreter:
         if side:
             for target, paths in self._run(cycle.body, defaultdict(list, side)).items():
                 edges[target].extend(paths)
-        if entry := self._arrivals(cycle, edges):
-            while not self._loop(cycle, entry, edges):
-                pass
+        if not (entry := self._arrivals(cycle, edges)):
+            return
+        machine, outer, depth, forget = self.machine, self.machine.loop, self._depth, self.machine.mark()
+        try:
+            while cycle.start not in self._unrolled and not self._loop(cycle, entry, edges):
+                forget()
+        except UnknownTargetError:
+            forget()
+            machine.loop, self._depth = outer, depth
+            self._unrolled.add(cycle.start)
+        else:
+            if cycle.start not in self._unrolled:
+                return
+        self._unroll(cycle, entry, edges)
+
+    def _unroll(self, cycle: Cycle, entry: Path, edges: Edges) -> None:
+        """For a loop over a table of functions or of layers, whose iterations have nothing in common."""
+        path: Path | None = entry[0].fork(), entry[1]
+        for _ in range(MAX_UNROLLED):
+            if path is None:
+                return
+            exits = self._run(cycle.body, self._departures(cycle, *path))
+            path = self._arrivals(cycle, exits)
+            for target, paths in exits.items():
+                edges[target].extend(paths)
+        raise UnknownTargetError(f"a loop that calls through a table has over {MAX_UNROLLED:,} iterations")
 
     def _arrivals(self, cycle: Cycle, edges: Edges) -> Path | None:
         """The paths that begin an iteration, as one. If they may begin at several blocks, its state says at which."""
@@ -127,11 +157,9 @@ class Interpreter:
                 paths.append((state, guard))
         return self._merge(paths) if paths else None
 
-    def _departures(self, cycle: Cycle) -> Edges:
+    def _departures(self, cycle: Cycle, state: State, rest: Guard) -> Edges:
         """The path from the beginning of an iteration to each block at which it may resume."""
         edges: Edges = defaultdict(list)
-        state = self.machine.state
-        rest: Guard = True
         for number, start in enumerate(cycle.other_starts, 1):
             here = self.guards.of(apply("zero", sub(state[RESUME], number)))
             edges[start].append((state.fork(), self.guards.both(rest, here)))
@@ -145,12 +173,10 @@ class Interpreter:
         So do the sizes from a layer's description, which settle most branches of a kernel that serves every layer.
         """
         machine, varying = self.machine, self._varying[cycle.start]
-        records: list[list] = [machine.stores, machine.loads, machine.loops, machine.tracked]
-        counts = [len(record) for record in records]
         loop = machine.open(*entry, cycle.start)
         varying |= cycle.stepped
         loop.is_pointer = lambda location, value: location not in varying and self._is_pointer(location, value)
-        exits = self._run(cycle.body, self._departures(cycle))
+        exits = self._run(cycle.body, self._departures(cycle, machine.state, True))
         machine.close(loop)
         if again := self._arrivals(cycle, exits):
             back, repeats = again
@@ -161,8 +187,6 @@ class Interpreter:
                 moved |= {location for location, value in pinned if not _keeps(back[location], value, location)}
             if moved:
                 varying |= moved
-                for record, count in zip(records, counts, strict=True):
-                    del record[count:]
                 return False
             if not exits and loop.parent is None and loop.guard is True:
                 machine.at = cycle.start
@@ -263,6 +287,4 @@ class Interpreter:
 
 
 def _keeps(following: Value, pinned: Value, location: Any) -> bool:
-    return (zext(following, 32) if type(location) is int else integer(following)) == pinned or integer(
-        following
-    ) == pinned
+    return integer(following) == pinned or (type(location) is int and zext(following, 32) == pinned)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -40,12 +41,13 @@ IGNORED = {*HARMLESS, "free", "TVMBackendFreeWorkspace", "TVMBackendParallelBarr
 MAX_TEXT, STRUCT_SIZE = 1 << 16, 128
 HALF = int(to_bits(0.5))
 FATAL = {"abort", "exit", "_exit", "__stack_chk_fail", "__assert_fail", "__assert_func"}
+THROWS = re.compile(r"__cxa_(allocate_exception|(re)?throw)|_ZS(t|t3__1)\d+(__throw_|terminate)|_Unwind_Resume")
 
 
 def call(name: str, interpreter: Interpreter) -> None:
     isa, machine = interpreter.isa, interpreter.machine
     plain = plain_name(name)
-    if name in FATAL:
+    if name in FATAL or THROWS.match(name):
         machine.guard = False
     elif plain == "fmaf":
         a, b, c = (isa.float_argument(machine, i) for i in range(3))

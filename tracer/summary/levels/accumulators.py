@@ -16,10 +16,10 @@ from scipy.sparse import csgraph, csr_array
 from btdsec.tracer.summary.formulas.dag import CODES, CONSTANT, READ, Dag
 from btdsec.tracer.summary.formulas.formula import Levels
 from btdsec.tracer.summary.formulas.sums import Edges, summed, uses_of
+from btdsec.tracer.symbolic.demanded import MAX_WEIGHT
 
 EXACT = 64
 MAX_STEPS = 24  # between a load and its place in a sum
-MAX_WEIGHT = 1 << 22  # beyond it, a factor is a multiplier that rescales
 ADD, MUL, SHL, ZEXT, SEXT = (CODES[name] for name in ("add", "mul", "shl", "zext", "sext"))
 
 
