@@ -60,22 +60,26 @@ class Accumulators:
     def __contains__(self, row: int) -> bool:
         return bool(self._read[row] or self._sums.linear[row])
 
-    def __getitem__(self, row: int) -> Accumulator:
-        if self._read[row]:
+    def total(self, addends: list[int]) -> Accumulator:
+        """The sum of some of its rows."""
+        if len(addends) == 1 and self._read[row := addends[0]]:
             own = slice(row, row + 1)
             return Accumulator(
                 self._read[own], self._scale[own], self._origin[own], int(self._shift[row]), int(self._bits[row])
             )
-        sums, columns, bias, bits, todo = self._sums, [], 0, EXACT, [row]
+        sums, bias, bits = self._sums, 0, int(self._bits[addends].min())
+        todo = [row for row in addends if not self._read[row]]
+        columns = [np.array([row for row in addends if self._read[row]], np.int64)]
         while todo:  # a partial sum that others use too is a term of its own
             head = todo.pop()
             terms = sums.terms[sums.starts[head] : sums.starts[head + 1]]
             single = terms[self._read[terms] > 0]
             columns.append(single)
             todo += terms[self._read[terms] == 0].tolist()
-            bias, bits = bias + int(sums.bias[head]), min(bits, int(self._bits[head]))
+            bias += int(sums.bias[head])
         rows = np.concatenate(columns)
-        bias, bits = bias + int(self._shift[rows].sum()), min(bits, int(self._bits[rows].min(initial=EXACT)))
+        bias, narrowest = bias + int(self._shift[rows].sum()), int(self._bits[rows].min(initial=EXACT))
+        bits = min(bits, narrowest) if narrowest < 32 else bits
         bits = min(bits, 32) if abs(bias) >= 1 << 31 else bits
         return Accumulator(
             self._read[rows],
@@ -121,13 +125,13 @@ class Accumulators:
         self._origin[rows] = np.where(weighted, self._dag.origin[other], self._origin[source])
 
     def _collapse(self, live: np.ndarray) -> None:
-        """Additions of such rows, and the zero extensions that 32-bit code puts between them."""
+        """Additions of such rows, and the extensions that 32-bit code puts between them."""
         dag, size = self._dag, len(self._dag.code)
         code, rest = dag.code, live[self._read[live] == 0]
         needed_whole = np.zeros(size, bool)
         needed_whole[dag.args[:, live[~np.isin(code[live], [ADD, ZEXT, SEXT])]]] = needed_whole[dag.roots] = True
         adds = rest[code[rest] == ADD]
-        wraps = rest[(code[rest] == ZEXT) & (dag.payload[dag.args[1, rest]] >= 32) & ~needed_whole[rest]]
+        wraps = rest[np.isin(code[rest], [ZEXT, SEXT]) & (dag.payload[dag.args[1, rest]] >= 32) & ~needed_whole[rest]]
         user = np.concatenate([adds, adds, wraps])
         operand = np.concatenate([dag.args[0, adds], dag.args[1, adds], dag.args[0, wraps]])
         known = (self._read > 0) | (code == CONSTANT)
@@ -138,8 +142,14 @@ class Accumulators:
         large = fixed & (np.abs(dag.payload[operand]) >= 1 << 31)
         addends = np.where(fixed, low_signed(dag.payload[operand], 32), 0).astype(float)
         self._sums = summed(uses_of(dag, live), Edges(user, operand, ones, -ones, fixed, addends))
-        self._bits[user] = EXACT
-        self._bits[self._sums.head[np.concatenate([wraps, user[large]])]] = 32
+        wrapped = np.concatenate(
+            [
+                wraps[code[wraps] == ZEXT],
+                operand[large | (~fixed & (self._read[operand] > 0) & (self._bits[operand] < EXACT))],
+            ]
+        )
+        passes = code[user] != SEXT  # which restores the upper bits, as the sum fits a word
+        self._bits[user] = np.where(_above(size, user[passes], operand[passes], wrapped)[user], 32, EXACT)
 
 
 def _above(size: int, user: np.ndarray, operand: np.ndarray, starts: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ import logging
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -116,12 +116,42 @@ class LevelReader:
         if op != "read" and op != "gather" and op not in INTEGER:
             raise NoLevelsError(f"it treats the result of {op} as an integer")
         if row in self._sums:
-            return self._accumulator(row)
+            return self._accumulator([row])
+        if op == "add":
+            return self._added(row)
         if op == "read":
             where = f"{dag.size[row]} byte(s) at {dag.payload[row] % ALIASES:#x}"
             raise NoLevelsError(f"it reads {where} as an integer, and no level lies there")
         rows = [operand for operand in dag.args[:, row].tolist() if operand]
         return self._selected(*rows) if op == "select" else self._applied(op, list(map(self._pending, rows)))
+
+    def _added(self, row: int) -> Pending:
+        """A tree of additions, with all that depends on one sum brought together. A compiler orders them freely."""
+        dag, todo, linear, groups = self._dag, [row], list[int](), dict[tuple[Whole, ...], int]()
+        others: list[int] = []
+        while todo:
+            if (own := todo.pop()) in self._sums:
+                linear.append(own)
+            elif NAMES[dag.code[own]] == "add":
+                todo += dag.args[:2, own].tolist()
+            else:
+                others.append(own)
+        addends = [*([self._accumulator(linear)] if linear else []), *map(self._pending, others)]
+        first = next((own.variables for own in addends if own.variables), ())
+        for expression, variables in addends:
+            key = variables or first
+            groups[key] = self._expressions.of("add", groups[key], expression) if key in groups else expression
+        parts = [Pending(expression, variables) for variables, expression in groups.items()]
+        return self._combined(parts, self._sum) or reduce(lambda a, b: self._applied("add", [a, b]), parts)
+
+    def _combined(self, parts: list[Pending], combine: Callable[..., Whole]) -> Pending | None:
+        """The sum or the product, if each part is a rescaling of its own sum that fits a word."""
+        if len(parts) > 1 and all(len(part.variables) == 1 for part in parts):
+            with suppress(NoLevelsError):
+                wholes, bits = zip(*(self._closed(part, tables=False) for part in parts), strict=True)
+                if all(-INT32 <= end <= INT32 for own in wholes for end in own.domain[:2]):
+                    return self._variable(combine(*wholes), min(bits))
+        return None
 
     def _selected(self, condition: int, first: int, second: int) -> Pending:
         with suppress(NoLevelsError):
@@ -182,13 +212,8 @@ class LevelReader:
 
     def _applied(self, op: str, operands: list[Pending]) -> Pending:
         variables = tuple(dict.fromkeys(whole for operand in operands for whole in operand.variables))
-        if len(variables) > 1 and op in ("add", "mul") and all(len(operand.variables) == 1 for operand in operands):
-            try:
-                (a, first), (b, second) = (self._closed(operand, tables=False) for operand in operands)
-                if all(-INT32 <= end <= INT32 for own in (a, b) for end in own.domain[:2]):
-                    return self._variable((self._sum if op == "add" else self._product)(a, b), min(first, second))
-            except NoLevelsError:
-                pass
+        if len(variables) > 1 and op == "mul" and (product := self._combined(operands, self._product)):
+            return product
         if len(variables) > (MAX_COMPARED if op in _COMPARING else 2):
             raise NoLevelsError("it combines the levels of several elements by no sum, product or maximum")
         places = [tuple(variables.index(whole) for whole in operand.variables) for operand in operands]
@@ -205,11 +230,11 @@ class LevelReader:
                     self._closed(Pending(own, (x,)), [Width(32)], tables=False)[0]
                     for own, x in zip(parts, variables, strict=False)
                 )
-                return self._variable(self._sum(self._sum(a, self._number(parts[2])), b), 32)
+                return self._variable(self._sum(a, b, self._number(parts[2])), 32)
         return Pending(number, variables)
 
-    def _accumulator(self, row: int) -> Pending:
-        reads, weights, origins, bias, bits = self._sums[row]
+    def _accumulator(self, rows: list[int]) -> Pending:
+        reads, weights, origins, bias, bits = self._sums.total(rows)
         ends = np.stack([weights * self._sums.low[reads], weights * self._sums.high[reads]])
         low, high = bias + int(ends.min(0).sum()), bias + int(ends.max(0).sum())
         step = abs(int(weights[0])) if len(weights) == 1 and origins[0] < 0 and weights[0] else 1
@@ -237,10 +262,10 @@ class LevelReader:
         ends = min(a.domain.low, b.domain.low), max(a.domain.high, b.domain.high)
         return Whole(formula, Domain(int(max(low, ends[0])), int(min(high, ends[1]))))
 
-    def _sum(self, a: Whole, b: Whole) -> Whole:
-        total = self._merged(self._make.combined(0, [(a.formula, 1), (b.formula, 1)]))
+    def _sum(self, *parts: Whole) -> Whole:
+        total = self._merged(self._make.combined(0, [(part.formula, 1) for part in parts]))
         if total.terms:
-            return Whole(total, _widened(Domain(a.domain.low + b.domain.low, a.domain.high + b.domain.high)))
+            return Whole(total, _widened(Domain(*(sum(part.domain[end] for part in parts) for end in (0, 1)))))
         return Whole(total, _widened(self._reach(total)))  # or each of many partial sums would widen it again
 
     def _reach(self, total: Formula) -> Domain:
