@@ -28,6 +28,8 @@ from btdsec.tracer.symbolic.values import (
 )
 from btdsec.tracer.symbolic.words import Projection, project
 
+Simplify = Callable[[Value], Value]
+
 
 class State(dict[Any, Value]):
     """The registers and stack slots written since the current iteration began."""
@@ -237,11 +239,14 @@ def substitute(value: Value, forms: dict[Any, Any], variables: frozenset[Node] |
 
 
 class Resolver:
-    """Rewrites integers in terms of loop counters alone. `sliced` simplifies those that depend on the data."""
+    """Rewrites integers in terms of loop counters alone.
 
-    def __init__(self, address_bits: int, sliced: Callable[[Value], Value] = lambda value: value) -> None:
+    `sliced` simplifies those that depend on the data, and `settled` the tests that an address depends on.
+    """
+
+    def __init__(self, address_bits: int, sliced: Simplify = lambda x: x, settled: Simplify = lambda x: x) -> None:
         self._bits, self._demanded = address_bits, Demanded()
-        self._sliced = sliced
+        self._sliced, self._settled = sliced, settled
         self._done: dict[Any, Value] = {}
 
     def __call__(self, value: Value) -> Value:
@@ -257,4 +262,8 @@ class Resolver:
         return self._done[value]
 
     def address(self, value: Value) -> Value:
-        return self(value) if self._bits == 64 else truncated(self(value), self._bits)
+        value = self(value) if self._bits == 64 else truncated(self(value), self._bits)
+        for node, factor in value.terms if isinstance(value, Linear) else ():
+            if node.op == "select" and isinstance(outcome := self._settled(node.args[0]), int):
+                return self.address(add(value, sub(node.args[2 - outcome], node), factor))
+        return value

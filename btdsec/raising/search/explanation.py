@@ -45,6 +45,7 @@ class _Awkwardness(NamedTuple):
 
     gathers: int
     sparse_weights: int  # under a wrong shape, a small kernel may still fit as a larger one with holes
+    lopsided: int  # a map with half the channels and twice the width fits as a convolution that is transposed one way
     transposes: int
 
 
@@ -53,7 +54,8 @@ def _awkwardness(tensor: Tensor, known: Iterable[Tensor]) -> _Awkwardness:
     weights = [step.inputs[1].value for step in steps if step.op in PRODUCTS and step.inputs[1].op == "Constant"]
     sparse = sum(array.size for array in weights if (array.flat[:4096] == 0).mean() > SPARSE)
     ops = [step.op for step in steps]
-    return _Awkwardness(ops.count("Gather"), sparse, ops.count("Transpose"))
+    lopsided = sum(step.op == "ConvTranspose" and len({*step.attrs["strides"]}) > 1 for step in steps)
+    return _Awkwardness(ops.count("Gather"), sparse, lopsided, ops.count("Transpose"))
 
 
 class Output:
@@ -103,7 +105,7 @@ class Output:
                     found.append((awkwardness, Explanation(tensor, layout, regions)))
                     if not any(awkwardness):
                         break
-                if any(not (signs.gathers or signs.sparse_weights) for signs, _ in found):
+                if any(not (signs.gathers or signs.sparse_weights or signs.lopsided) for signs, _ in found):
                     break
             if found:
                 return min(found, key=lambda entry: entry[0])[1]

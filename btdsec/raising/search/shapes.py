@@ -178,13 +178,16 @@ def _for_result(
         low, high, _ = _boxes(layout, found)
         places.append((layout, np.array([window.element for window in found]), (low + high + 1)[:, 1:] / 2))
 
-    def lag(candidate: Layout) -> tuple[float, bool]:
-        """How far the boxes' centres are from moving in step with the elements."""
-        total = 0.0
+    def lag(candidate: Layout) -> tuple[bool, float, bool]:
+        """Whether the boxes' centres fail to move by whole strides, and how far they are from the elements' places."""
+        total, slides = 0.0, True
         for layout, elements, centres in places:
             own = unflat(candidate.indices(elements), candidate.shape)[:, 1:] + 0.5
-            total += np.abs(own * np.array(layout.shape[1:]) / np.array(candidate.shape[1:]) - centres).mean()
-        return round(total, 6), candidate.is_plain != spatial[0][0].is_plain
+            scale = np.array(layout.shape[1:]) / np.array(candidate.shape[1:])
+            total += np.abs(own * scale - centres).mean()
+            offsets = np.sort(centres - own * np.maximum(np.floor(scale + 0.25), 1), axis=0)
+            slides &= bool((offsets[len(offsets) // 8] == offsets[-1 - len(offsets) // 8]).all())
+        return not slides, round(total, 6), candidate.is_plain != spatial[0][0].is_plain
 
     return list(dict.fromkeys([*sorted(maps(size), key=lag)[:4], *_like_maps(size, covered), Layout.plain((size,))]))
 

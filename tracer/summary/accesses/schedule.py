@@ -18,6 +18,7 @@ from btdsec.tracer.symbolic.slices import Slices
 from btdsec.tracer.symbolic.values import DATA, Value, apply, free, negation
 
 MAX_GRID = 1 << 28  # iterations that one address or guard may depend on
+MAX_SETTLED = 1 << 18  # the same, for a test to be tried in all of them
 
 
 def loops_of(*values: Value) -> list[Loop]:
@@ -40,7 +41,8 @@ class Schedule:
         machine = interpreter.machine
         self._where, self._guards = interpreter.where, machine.guards
         self.slices = Slices()
-        self.resolve = Resolver(machine.memory.address_bits, self.slices)
+        self.resolve = Resolver(machine.memory.address_bits, self.slices, self.settled)
+        self._settled: dict[Value, Value] = {}
         self.trips: dict[Loop, int] = {}
         self.period: dict[Loop, int] = {}
         self._conditions: dict[tuple[Loop | None, Guard], tuple[Value, ...]] = {}
@@ -106,8 +108,19 @@ class Schedule:
                 own.extend(self.conditions(loop.parent, loop.guard))
                 if not isinstance(last := self.resolve(loop.last), int):
                     own.append(negation(apply("lt", last, loop.counter)))
-            self._conditions[loop, guard] = tuple([value for value in own if value != 1])
+            self._conditions[loop, guard] = tuple([value for value in map(self.settled, own) if value != 1])
         return self._conditions[loop, guard]
+
+    def settled(self, test: Value) -> Value:
+        """1 or 0, if a test of counters has one outcome in all iterations. So have a vectoriser's tests for overlap."""
+        if isinstance(test, int) or DATA in free(test):
+            return test
+        if test not in self._settled:
+            loops = loops_of(test)
+            is_small = math.prod(self.trips.get(loop, MAX_GRID) for loop in loops) <= MAX_SETTLED
+            outcomes = np.not_equal(evaluate(test, self.grid(loops)[0]), 0) if is_small else np.arange(2)
+            self._settled[test] = 1 if outcomes.all() else test if outcomes.any() else 0
+        return self._settled[test]
 
     def _depends_on_data(self, test: Value) -> bool:
         return DATA in free(self.resolve(test))
