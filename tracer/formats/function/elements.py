@@ -20,6 +20,7 @@ INT8, UINT8, INT32 = np.dtype(np.int8), np.dtype(np.uint8), np.dtype(np.int32)
 LARGEST, LEAST = 2.0**40, 2.0**-30  # of a float32 result; bytes that are read as floats seldom stay between them
 SAMPLES, SATURATED = 8, 0.4
 PERIODS = (8, 2, 32) * 4  # one byte in so many wraps around. Too many may saturate the outputs on both sides
+NUDGED = (4, 4, 2, 2, *[1] * 12)  # one byte in so many goes up by a level
 DECISIVE = 8  # times as large a jump
 
 
@@ -150,7 +151,23 @@ class _Trials:
     def output_types(self) -> list[np.dtype]:
         ports = list(enumerate(zip(self.dtypes, self.sizes, strict=True)))
         answers = [self.answer({i: sample(*port, self.rng) for i, port in ports}) for _ in range(SAMPLES)]
-        return [_output_type(results, self.dtypes[0]) for results in zip(*answers, strict=True)]
+        kinds = [_output_type(results, self.dtypes[0]) for results in zip(*answers, strict=True)]
+        for index, results in enumerate(zip(*answers, strict=True)):
+            if kinds[index] == FLOAT and self.dtypes[0].itemsize == 1 and self._moves_in_bytes(index):
+                kinds[index] = _signedness(np.array(results), self.dtypes[0])
+        return kinds
+
+    def _moves_in_bytes(self, output: int) -> bool:
+        """A few levels can pass for a float, but after a small change of input a float's lowest byte is random."""
+        steps: list[int] = []
+        for period in NUDGED:
+            levels = sample(self.dtypes[0], self.sizes[0], self.rng)
+            nudged = levels + (self.rng.permutation(len(levels)) % period == 0).astype(UINT8)
+            before, after = (self.answer({0: data})[output][::4] for data in (levels, nudged))
+            steps += np.abs((after - before)[after != before].view(INT8).astype(int)).tolist()
+            if len(steps) >= SAMPLES:
+                break
+        return bool(steps) and float(np.mean(steps)) < 8
 
 
 def with_signs(rehearsal: Rehearsal, signature: Signature) -> Signature:

@@ -21,6 +21,7 @@ from btdsec.tracer.summary.accesses.sources import Dataflow
 from btdsec.tracer.symbolic.loops import Loop
 
 MAX_PADDING = 1 << 14  # constants between two rows or channels of a tensor
+MAX_REMAINDER = 256  # bytes
 MANY = 3  # loads in one value that make it a reduction; one more outside loops, where tails are forwarded
 
 
@@ -56,6 +57,7 @@ class Stages:
         for store in [store for stage in last for store in stage.stores.tolist()]:
             self._visit(store, False, seen)
         self._mark_siblings()
+        self._mark_remainders()
         cuts = set(self._arrays)
         stages = self._cluster(cuts)
         # A stage holds stores that nothing was seen to read, and what follows it is a level further for them too.
@@ -112,6 +114,17 @@ class Stages:
                 if family in arrays or not scratch:
                     self._elements.update(family.members.tolist())
                     self._arrays.update(family.members.tolist() if family in arrays else [])
+
+    def _mark_remainders(self) -> None:
+        """What a vector loop leaves over is written by other code, which a sample of the reads is likely to miss."""
+        ends = {self._span(store).stop for store in self._arrays}
+        for family in self._writers.families:
+            length = family.span[1] - family.span[0] - np.ptp(family.offsets) + family.size
+            starts = family.span[0] - family.offsets.min() + family.offsets
+            for store, start in zip(family.members.tolist(), starts.tolist(), strict=True):
+                if 0 < length <= MAX_REMAINDER and start in ends and self._data.varies(store):
+                    self._elements.add(store)
+                    ends.add(start + length)
 
     def _cluster(self, cuts: set[int]) -> list[Stage]:
         """A stage for each run of stores that touch in memory, and have as many `cuts` between them and the input."""

@@ -58,6 +58,9 @@ def _product(make: Formulas, op: str, a: Formula, b: Formula) -> Formula:
     (p, a), (q, b) = _factored(make, a), _factored(make, b)
     if (p, q) != (1, 1):  # (p a)(q b) = pq (a b)
         return make.scaled(simplified(make, op, a, b), p * q if op == "fmul" else p / q)
+    if (first := a.matches("select")) and (second := b.matches("select")) and first.args[0] is second.args[0]:
+        arms = (simplified(make, op, *pair) for pair in zip(first.args[1:], second.args[1:], strict=True))
+        return _select(make, first.args[0], *arms)  # (c ? p : q) / (c ? r : s) = c ? p / r : q / s
     for x, y in ((a, b), (b, a)) if op == "fmul" else ():
         if power := exponential(make, x, y):
             return power
