@@ -12,7 +12,17 @@ import numpy as np
 
 from btdsec.graph.ir import Tensor, elementwise
 from btdsec.graph.ops import scalar
-from btdsec.raising.operators import integers, nested, pieces, pooling, products, quantisation, tables, weights
+from btdsec.raising.operators import (
+    fused_pools,
+    integers,
+    nested,
+    pieces,
+    pooling,
+    products,
+    quantisation,
+    tables,
+    weights,
+)
 from btdsec.raising.operators.convolution import convolution
 from btdsec.raising.operators.embedding import embedding
 from btdsec.raising.operators.nested import Group
@@ -100,6 +110,7 @@ class Lifter:
         if op == "Sum":
             yield lambda: products.of_activations(*nested.factors(sampled, self.scope))
         yield lambda: self._reduction(nested.anchored(op, sampled, self.scope, lift))
+        yield lambda: pooling.over_windows(fused_pools.over_windows(op, sampled, lift))
         yield lambda: nested.stacked(op, sampled, lift)
 
     def _reduction(self, reduction: Reduction) -> Tensor:

@@ -50,11 +50,12 @@ def sample(dtype: np.dtype, size: int, rng: np.random.Generator) -> np.ndarray:
     return rng.standard_normal(-(-size // 4), np.float32).view(UINT8)[:size]
 
 
-def _distance(first: np.ndarray, second: np.ndarray) -> float:
-    """Between two results of unknown type."""
-    if could_be_floats(first) and could_be_floats(second):
-        return float(np.abs(as_floats(first) - as_floats(second)).sum())
-    return float(np.abs((first - second).view(INT8).astype(int)).sum())
+def _jumps(results: Sequence[np.ndarray]) -> np.ndarray:
+    """The distance within each pair of results. A few bytes can pass for floats, so all must if any is to."""
+    if all(map(could_be_floats, results)):
+        floats = np.array(list(map(as_floats, results)))
+        return np.abs(floats[::2] - floats[1::2]).sum(1)
+    return np.abs((np.array(results[::2]) - np.array(results[1::2])).view(INT8).astype(int)).sum(1)
 
 
 def _output_type(results: Sequence[np.ndarray], given: np.dtype) -> np.dtype:
@@ -135,15 +136,12 @@ class _Trials:
         return all(could_be_floats(a) or np.isnan(as_floats(a)).any() for a in answers[0]) and all(map(alike, *answers))
 
     def byte_type(self, index: int) -> np.dtype:
-        def jump(below: int, chosen: np.ndarray) -> float:
-            sides = (self.answer({index: np.where(chosen, np.uint8(side), rest)}) for side in (below, below + 1 & 0xFF))
-            return sum(map(_distance, *sides))
-
-        signed = unsigned = 0.0
+        answers = []
         for trial, period in enumerate(PERIODS):
             rest = self.rng.integers(0, 256, self.sizes[index], np.uint8)
             chosen = self.rng.permutation(self.sizes[index]) % period == 0
-            signed, unsigned = signed + jump(0x7F, chosen), unsigned + jump(0xFF, chosen)
+            answers += [self.answer({index: np.where(chosen, np.uint8(byte), rest)}) for byte in (0x7F, 0x80, 0xFF, 0)]
+            signed, unsigned = sum(map(_jumps, zip(*answers, strict=True)), np.zeros(1)).reshape(-1, 2).sum(0)
             if trial and max(signed, unsigned) > DECISIVE * min(signed, unsigned):
                 break
         return UINT8 if unsigned > signed else INT8

@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 MAX_COMPARED = 64  # levels in one tangle of comparisons, which is what a compiler may make of a pool
 _COMPARING = frozenset(["select", "lt", "ltu", "zero", "zext", "sext", "and", "or", "xor"])
-INT32, JUNK = 1 << 31, 0x5B3C_9E37_79B9_7F4B
+INT16, INT32, JUNK = 1 << 15, 1 << 31, 0x5B3C_9E37_79B9_7F4B
 LARGE_FLOATS = {0x4B00_0000: 1, 0x5300_0000: 1 << 16}  # their bits, and what the last of those is worth
 
 
@@ -61,7 +61,7 @@ class LevelReader:
             make.fitter = Fitter(Expressions(constants))
         self._fitter: Fitter = make.fitter
         self._expressions = self._fitter.expressions
-        self._done: dict[int, Pending] = {}
+        self._done: dict[int, Pending | NoLevelsError] = {}
         self._by_weights: dict[tuple[bytes, bytes], Whole] = {}
         self._idle: list[int] = []  # the conditions that chose between equal values
         self._seen: set[int] = set()
@@ -104,8 +104,13 @@ class LevelReader:
 
     def _pending(self, row: int) -> Pending:
         if row not in self._done:
-            self._done[row] = self._read(row)
-        return self._done[row]
+            try:
+                self._done[row] = self._read(row)
+            except NoLevelsError as failure:  # it is kept, as each choice above the row asks for it twice
+                self._done[row] = failure
+        if isinstance(found := self._done[row], NoLevelsError):
+            raise found.with_traceback(None)
+        return found
 
     def _read(self, row: int) -> Pending:
         dag, op = self._dag, NAMES[self._dag.code[row]]
@@ -252,9 +257,32 @@ class LevelReader:
         return Whole(self._make.whole(number), Domain(number, number))
 
     def _truncated(self, formula: Formula) -> Whole:
+        if same := self._requantised(formula):
+            return same
         is_whole, low, high = whole_bounds(formula)
         domain = Domain(math.trunc(max(low, -INT32)), math.trunc(min(high, INT32 - 1)))
         return Whole(formula if is_whole else self._make.of("trunc", formula), domain)
+
+    def _requantised(self, formula: Formula) -> Whole | None:
+        """The level itself, if the formula makes a real number of it and rounds that back under the same scale."""
+        _, lowest, highest = whole_bounds(formula)
+        while (clamp := formula.matches("fmin", "fmax")) and len(clamp.args) == 2 and clamp.args[1].bits is not None:
+            formula = clamp.args[0]
+        if len(formula.addresses) or [(term.op, weight) for term, weight in formula.terms] != [("rint", 1)]:
+            return None
+        (real,) = formula.terms[0][0].args
+        if len(real.terms) == 1 and not len(real.addresses) and real.terms[0][0].op == "shared":
+            real = self._make.combined(real.bias, [(real.terms[0][0].args[0], real.terms[0][1])])
+        weights, bias = [*real.weights, *[weight for _, weight in real.terms]], round(real.bias) + formula.bias
+        if len(weights) != 1 or abs(weights[0] - 1) > 1e-6 or abs(real.bias - round(real.bias)) > 1e-3:
+            return None
+        level = self._make.sum(
+            bias, [(term, 1.0) for term, _ in real.terms], real.addresses, np.sign(real.weights), real.origins
+        )
+        is_read = any(tensor.start <= level.anchor < tensor.stop for tensor in self._make.levels)
+        is_whole, low, high = whole_bounds(level) if real.terms else (is_read, *self._reach(level)[:2])
+        is_same = is_whole and max(lowest, -INT16) <= low <= high <= min(highest, INT16)
+        return Whole(level, Domain(int(low), int(high))) if is_same else None
 
     def _chosen(self, test: Formula, a: Whole, b: Whole) -> Whole:
         formula = simplified(self._make, "select", test, a.formula, b.formula)
