@@ -67,15 +67,17 @@ class Summary:
         self._image, self._frame, self._inputs = image, frame, tensors
         self._carried, self._state = Spans(image.carried), set[int]()  # integers that a call reads and then changes
         self._variants: dict[tuple[int, int, int | None], Variants] = {}
-        stale: set[tuple[int, int]] = set()
+        stale, scratch = set[tuple[int, int]](), set[int]()
         self._duplicated, self._unrolled = set[int](), set[int]()
         with _limited():
             for _ in range(MAX_PASSES):
-                self._interpret((*tensors, *[range(at, at + 4) for at in self._state]), stale)
+                self._interpret((*tensors, *[range(at, at + 4) for at in self._state | scratch]), stale)
                 assumed = np.array(sorted(self.memory.assumed), np.int64)
                 state, wrong = assumed[self._changes(assumed)], origins.stale_spills(self._machine, self.writers)
-                if not len(state) and wrong <= stale:
+                arrays = origins.overwritten(self._machine, self.writers)
+                if not len(state) and wrong <= stale and not arrays:
                     break
+                scratch |= arrays
                 self._state.update(state.tolist())
                 stale |= wrong
             else:

@@ -27,7 +27,8 @@ def stale_spills(machine: Machine, writers: ReachingStores) -> set[tuple[int, in
     for at, slot, site, value in machine.tracked:
         op = value.op if type(value) is Node else None
         is_untracked = op == "load" or (op == "join" and value.args[0].op == "load")
-        is_integer = not (is_untracked or op == "spill") or value.reading is not None
+        words = (value, *value.args) if op == "join" else (value,)  # a vector's lanes are read one by one
+        is_integer = not (is_untracked or op == "spill") or any(word.reading is not None for word in words)
         if is_integer and (is_untracked or in_array(slot & -4)):
             last = sum((schedule.trips[loop] - 1) * schedule.period[loop] for loop in site.nest)
             rows += [(slot & -4, schedule.time(site.tick) + clock) for clock in (0, last)]
@@ -41,6 +42,13 @@ def stale_spills(machine: Machine, writers: ReachingStores) -> set[tuple[int, in
         for key, store, is_tracked in zip(keys, stores, tracked, strict=True)
         if store >= 0 and not (is_tracked and writers.is_tracked(store))
     }
+
+
+def overwritten(machine: Machine, writers: ReachingStores) -> set[int]:
+    """The words of arrays that were taken for constants because a load's address became one after it had run."""
+    tracked = {slot & -4 for _, slot, _, _ in machine.tracked}
+    words = np.array([at for at in machine.memory.assumed if at not in tracked and at - 4 not in tracked], np.int64)
+    return set(words[writers.find(words, np.full(len(words), writers.schedule.end))[0] >= 0].tolist())
 
 
 def left_changed(writers: ReachingStores, memory: Memory, carried: Spans, addresses: np.ndarray) -> np.ndarray:

@@ -19,6 +19,7 @@ from btdsec.tracer.summary.levels.expressions import Expressions
 
 ENUMERATED = 1 << 12  # values of a sum that are always tried in full
 THOROUGH = 1 << 19  # the same, around the steps, for the first code of its outline
+MAX_BIAS = 1 << 28  # a larger constant is a rounding's, which now and then fits as a bias too
 MAX_LEVELS, TABLE, WORD = 512, 256, 1 << 32
 _REACH = np.unique(np.round(2 ** np.arange(0, 30, 0.25)).astype(np.int64))
 GRID = np.concatenate([-_REACH[::-1], [0], _REACH])
@@ -252,4 +253,4 @@ def _parameters(scheme: str, measured: float, constants: list[int]) -> Iterator[
             products = (divmod(c - half, multiplier) for c in constants for half in (1 << 30, 1 << total >> 1))
             added = [0, *constants, *(bias for bias, rest in products if not rest and multiplier > 1)]
             biases = dict.fromkeys((bias + WORD // 2) % WORD - WORD // 2 - half for half in halves for bias in added)
-            yield from ((multiplier, shift, bias) for bias in biases)
+            yield from ((multiplier, shift, bias) for bias in biases if abs(bias) < MAX_BIAS)
