@@ -12,7 +12,9 @@ def restored(copy: Value, nest: tuple[Any, ...]) -> Value | None:
     for depth in reversed(range(len(nest))):
         value = _only_source(copy, nest[:depth], seen := set[Value]())
         if value is not None and all(v is not DATA and v.args[0] in nest[:depth] for v in free(value)):
-            for spill in (node for node in seen if isinstance(node, Node) and node.op == "spill" and node.reading is None):
+            for spill in (
+                node for node in seen if isinstance(node, Node) and node.op == "spill" and node.reading is None
+            ):
                 spill.reading = value  # which has it checked, later, that no store to an array came in between
             return value
     return None

@@ -23,7 +23,7 @@ from btdsec.raising.sampling.scope import Region
 from btdsec.raising.search.explanation import Hypothesis
 from btdsec.tracer.summary.formulas.formula import NO_ADDRESSES, Formula, Term
 
-PROBES, PROBED_TERMS = 96, 60_000
+FIRST_PROBES, PROBES, PROBED_TERMS = 12, 96, 60_000
 FINALISTS = 16  # shapes whose boxes are looked into
 TINY_SIDE = 6
 MAX_WINDOWS = 4  # per element
@@ -173,23 +173,28 @@ def _for_result(
     ]
     if not spatial:
         return [*same[:1], *_like_maps(size, [layout for layout in covered if not same]), Layout.plain((size,))]
-    places = []
-    for layout, found in spatial:
+    ranked = [layout for layout, _ in _ranked_maps(size, spatial)[:4]]
+    return list(dict.fromkeys([*ranked, *_like_maps(size, covered), Layout.plain((size,))]))
+
+
+def _ranked_maps(size: int, sources: Sequence[tuple[Layout, Sequence[Reads]]]) -> list[tuple[Layout, bool]]:
+    """All maps of a result, each with whether its boxes slide as a window does. Those come first, then the nearest."""
+    options = list(maps(size))
+    channels, *sides = np.array([layout.shape for layout in options]).T[..., None]
+    inside = np.where([[layout.is_plain] for layout in options], 1, channels)
+    lag, slides = np.zeros(len(options)), np.ones(len(options), bool)
+    for layout, found in sources:
         low, high, _ = _boxes(layout, found)
-        places.append((layout, np.array([window.element for window in found]), (low + high + 1)[:, 1:] / 2))
-
-    def lag(candidate: Layout) -> tuple[bool, float, bool]:
-        """Whether the boxes' centres fail to move by whole strides, and how far they are from the elements' places."""
-        total, slides = 0.0, True
-        for layout, elements, centres in places:
-            own = unflat(candidate.indices(elements), candidate.shape)[:, 1:] + 0.5
-            scale = np.array(layout.shape[1:]) / np.array(candidate.shape[1:])
-            total += np.abs(own * scale - centres).mean()
-            offsets = np.sort(centres - own * np.maximum(np.floor(scale + 0.25), 1), axis=0)
-            slides &= bool((offsets[len(offsets) // 8] == offsets[-1 - len(offsets) // 8]).all())
-        return not slides, round(total, 6), candidate.is_plain != spatial[0][0].is_plain
-
-    return list(dict.fromkeys([*sorted(maps(size), key=lag)[:4], *_like_maps(size, covered), Layout.plain((size,))]))
+        pixels = np.array([window.element for window in found]) // inside
+        for axis, own in enumerate((pixels // sides[1] % sides[0], pixels % sides[1]), 1):
+            first, last, scale = low[:, axis], high[:, axis], layout.shape[axis] / sides[axis - 1]
+            lag += np.abs((own + 0.5) * scale - (first + last + 1) / 2).mean(1)
+            start = own * np.maximum(np.floor(scale + 0.25), 1)
+            before, after = (start - first).max(1, keepdims=True), (last - start).max(1, keepdims=True)
+            slides &= (np.maximum(start - before, 0) == first).all(1)
+            slides &= (np.minimum(start + after, layout.shape[axis] - 1) == last).all(1)
+    turns = [layout.is_plain != sources[0][0].is_plain for layout in options]
+    return [(options[n], bool(slides[n])) for n in np.lexsort((turns, lag.round(6), ~slides))]
 
 
 def _is_flat_input(tensor: Tensor) -> bool:
@@ -212,15 +217,32 @@ def _for_sources(regions: Sequence[Region], found: Sequence[Sequence[Reads]]) ->
             yield layouts
 
 
+def _sampled_reads(regions: Sequence[Region], probes: list[int], elements: Elements) -> list[list[Reads] | None]:
+    """For each region, the windows that these elements read in it, or None if they read nothing there."""
+    read = [list(_read_sets(formula, set())) for formula in elements.at(probes, True)]
+    every = np.concatenate([NO_ADDRESSES, *[reads for read_sets in read for reads in read_sets]])
+    used = (((every >= region.address) & (every < region.end)).any() for region in regions)
+    return [_windows(probes, read, region) if own else None for region, own in zip(regions, used, strict=True)]
+
+
+def _obvious(regions: Sequence[Region], size: int, found: Sequence[Sequence[Reads] | None]) -> Layout | None:
+    """The result's layout, if the sources keep theirs and it is the only one whose boxes slide."""
+    read = [(region.placed, own) for region, own in zip(regions, found, strict=True) if own is not None]
+    if not read or not all(_fits_tightly(x.layout, own) and not _is_flat_input(x.tensor) for x, own in read):
+        return None
+    sliding = [layout for layout, slides in _ranked_maps(size, [(x.layout, own) for x, own in read]) if slides]
+    return sliding[0] if len(sliding) == 1 else None
+
+
 def hypotheses(regions: list[Region], size: int, elements: Elements) -> Iterator[list[Hypothesis]]:
     """Hypotheses about the shapes of one stage's sources and result, the likeliest first."""
     probes = _probes(size)
     elements.at(probes[:1], True)
     probes = probes[: max(8, PROBED_TERMS // (1 + elements.longest))]
-    read = [list(_read_sets(formula, set())) for formula in elements.at(probes, True)]
-    every = np.concatenate([NO_ADDRESSES, *[reads for read_sets in read for reads in read_sets]])
-    used = [bool(((every >= region.address) & (every < region.end)).any()) for region in regions]
-    found = [_windows(probes, read, region) if own else [] for region, own in zip(regions, used, strict=True)]
+    if obvious := _obvious(regions, size, _sampled_reads(regions, probes[:FIRST_PROBES], elements)):
+        yield [(tuple(regions), obvious)]
+    reads = _sampled_reads(regions, probes, elements)
+    used, found = [own is not None for own in reads], [own or [] for own in reads]
     for layouts in _for_sources(regions, found):
         readings = tuple(
             replace(region, placed=candidates.reread(region.placed, layout))
