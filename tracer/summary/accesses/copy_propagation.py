@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from btdsec.tracer.summary.accesses.functions import Simplifier
-from btdsec.tracer.summary.accesses.quantisers import as_clamp, as_rounding
+from btdsec.tracer.summary.accesses.idioms import as_clamp, as_relu, as_rounding
 from btdsec.tracer.summary.accesses.reaching_stores import ReachingStores
 from btdsec.tracer.symbolic.numeric import evaluate
 from btdsec.tracer.symbolic.values import Node, Value, add, free, integer
@@ -67,7 +67,7 @@ class CopyPropagation:
         return low
 
     def _bitwise(self, node: Node, op: str, a: Value, b: Value) -> Value:
-        return (op == "or" and as_rounding(self._simple, node)) or node
+        return (op != "xor" and (as_rounding if op == "or" else as_relu)(self._simple, node)) or node
 
     def _opaque(self, node: Node, phi: Node) -> Value:
         return phi

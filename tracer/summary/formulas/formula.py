@@ -18,6 +18,7 @@ from btdsec.tracer.symbolic.arithmetic import to_bits, to_float
 NO_ADDRESSES, NO_WEIGHTS = np.zeros(0, np.int64), np.zeros(0)
 _UNIT, _NOWHERE = np.ones(1), np.full(1, -1)
 CONSTANT_KIND = 0
+FEW = 4  # reads, for which numpy is slower than a loop
 _TESTS = ("select", "itof", "and", "fmax", "fmin")
 
 
@@ -165,9 +166,9 @@ class Formulas:
         ordered = tuple(sorted(merged.items(), key=lambda item: (item[0].kind, item[0].anchor)))
         key = (bias, ordered, addresses.tobytes(), weights.tobytes())
         if key not in self._known:
-            ends = addresses[:: max(len(addresses) - 1, 1)].tolist()
+            ends = addresses[:: len(addresses) - 1 if len(addresses) > FEW else 1].tolist()
             tensors = {-1 - bisect_right(self._bounds, address) for address in ends}
-            if len(tensors) > 1:
+            if len(tensors) > 1 and len(addresses) > FEW:
                 tensors = set((-1 - np.unique(np.searchsorted(self.bounds, addresses, "right"))).tolist())
             kind = self._kind(frozenset(tensors.union([term.kind for term in merged])))
             anchor = int(addresses[0]) if len(addresses) else ordered[0][0].anchor

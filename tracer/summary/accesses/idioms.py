@@ -1,4 +1,4 @@
-"""Finds the rounding and the clamp of a quantiser where the compiler has taken them apart. The code is evaluated."""
+"""Finds roundings and clamps that the compiler has taken apart. Their code is evaluated, and not matched."""
 
 from __future__ import annotations
 
@@ -64,6 +64,18 @@ def _comparison(test: Any) -> Any:
             return None
         (test,) = varying
     return test
+
+
+def as_relu(simple: Simplifier, node: Node) -> Node | None:
+    """max(x, 0), if an `and` masks x by its own comparison with zero. Left so, each element would undo that anew."""
+    for mask, x in (node.args[1:], node.args[:0:-1]):
+        mask, x = simple.plain(mask), simple.plain(x)
+        if _is(mask, "choice") and mask.args[1:] == (-1, 0) and (comparison := _comparison(mask.args[0])):
+            operands = [0 if simple.constant(arg) == 0 else simple.plain(arg) for arg in comparison.args]
+            if operands in ([x, 0], [0, x]):
+                is_kept = Evaluation(simple, x, to_bits([-1, 1]))(mask.args[0]) != 0
+                return Node("fmax", x, 0) if np.array_equal(is_kept, [False, True]) else None
+    return None
 
 
 def as_clamp(simple: Simplifier, test: Any, first: Value, second: Value) -> Value | None:
