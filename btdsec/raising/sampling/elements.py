@@ -11,6 +11,7 @@ from btdsec.raising.sampling.sampled_tensor import Sampled, centre, flat
 from btdsec.tracer.summary.formulas.formula import Formula
 
 LONG_SUM = 48  # weighted terms; beyond this, most samples are taken without their sums' earlier iterations
+TERMS_AT_ONCE = 1 << 18
 DEAR = 100  # operands in one element's formula; beyond this, the lines of samples are thinned
 Query = Callable[[np.ndarray, bool], list[Formula]]  # (offsets in the buffer, shallow)
 
@@ -35,8 +36,9 @@ def _operations(formula: Formula) -> int:
 
 
 class Elements:
-    def __init__(self, query: Query) -> None:
-        self._query = query
+    def __init__(self, query: Query, *, always_deep: bool = False) -> None:
+        """Sums of levels need all their terms: a compiler takes the zero point's share of each into the bias."""
+        self._query, self._always_deep = query, always_deep
         self._deep: dict[int, Formula] = {}
         self._shallow: dict[int, Formula] = {}
         self.longest = 0
@@ -48,13 +50,14 @@ class Elements:
 
     def _ask(self, answers: dict[int, Formula], offsets: list[int]) -> list[Formula]:
         missing = [offset for offset in dict.fromkeys(offsets) if offset not in answers]
-        if missing:
-            formulas = self._query(np.array(missing), answers is self._shallow)
-            answers.update(zip(missing, formulas, strict=True))
+        step = max(TERMS_AT_ONCE // self.longest if self.longest and answers is self._deep else len(missing), 1)
+        for start in range(0, len(missing), step):
+            own = missing[start : start + step]
+            answers.update(zip(own, self._query(np.array(own), answers is self._shallow), strict=True))
         return [answers[offset] for offset in offsets]
 
     def at(self, offsets: list[int], deep: bool) -> list[Formula]:
-        if deep or not self._long_kinds:
+        if deep or self._always_deep or not self._long_kinds:
             formulas = self._ask(self._deep, offsets)
             if len(offsets) == 1 and (length := _weighted_terms(formulas[0], set())) > LONG_SUM:
                 self._long_kinds.add(formulas[0].kind)

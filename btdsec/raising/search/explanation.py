@@ -81,7 +81,7 @@ class Output:
             return [canonical[expand](formula) for formula in formulas]
 
         # Winograd's transforms and interpolations share partial sums, and show their pattern only multiplied out.
-        self.readings = [Elements(partial(query, expand)) for expand in (False, True)]
+        self.readings = [Elements(partial(query, expand), always_deep=bool(make.levels)) for expand in (False, True)]
 
     def lifted(self, elements: Elements, regions: tuple[Region, ...], layout: Layout) -> Tensor:
         tensor = Lifter(Scope(regions, self.constants, self._zero_points)).formula(elements.sampled(layout))
@@ -98,7 +98,7 @@ class Output:
                         tensor = self.lifted(elements, regions, layout)
                         require(holds(Explanation(tensor, layout, regions)), "its elements are not all computed alike")
                     except Mismatch as mismatch:
-                        log.debug("not %s: %s", layout, mismatch)
+                        log.debug("not %s: %s %s", layout, mismatch, mismatch.details)
                         failure = failure or mismatch
                         continue
                     awkwardness = _awkwardness(tensor, [region.placed.tensor for region in regions])

@@ -246,6 +246,8 @@ class LevelReader:
         if not len(reads):
             return Pending(self._expressions.of("constant", bias if bits == EXACT else bias % (1 << bits)), ())
         formula = self._make.sum(float(bias), (), self._dag.payload[reads], weights.astype(float), origins)
+        if len(reads) > 1 and origins.max() >= 0:  # a dead channel's weights are zeros, and it is a sum all the same
+            low, high = min(low, bias - ENUMERATED), max(high, bias + ENUMERATED)
         whole = Whole(formula, _widened(Domain(low, high, step)))
         if len(reads) > 1:  # `s > 0 ? s + 4 : s - 4` has one variable
             whole = self._by_weights.setdefault((formula.addresses.tobytes(), formula.weights.tobytes()), whole)
