@@ -51,8 +51,9 @@ class _Awkwardness(NamedTuple):
 
 def _awkwardness(tensor: Tensor, known: Iterable[Tensor]) -> _Awkwardness:
     steps = [step for step in in_order([tensor], known) if step.inputs and step.inputs[0].op != "Constant"]
-    weights = [step.inputs[1].value for step in steps if step.op in PRODUCTS and step.inputs[1].op == "Constant"]
-    sparse = sum(array.size for array in weights if (array.flat[:4096] == 0).mean() > SPARSE)
+    weights = [step.inputs[1] for step in steps if step.op in PRODUCTS and step.inputs[1].op == "Constant"]
+    # Zeros that the binary stores, as a pruned or quantised layer has many, are no holes.
+    sparse = sum(own.value.size for own in weights if not own.stored and (own.value.flat[:4096] == 0).mean() > SPARSE)
     ops = [step.op for step in steps]
     lopsided = sum(step.op == "ConvTranspose" and len({*step.attrs["strides"]}) > 1 for step in steps)
     return _Awkwardness(ops.count("Gather"), sparse, lopsided, ops.count("Transpose"))
