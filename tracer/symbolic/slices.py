@@ -110,7 +110,9 @@ class Slices:
         below, rest = value.const & (1 << shift) - 1, []
         for node, factor in value.terms:
             zeros = _trailing_zeros(factor)
-            if zeros < shift:
+            if zeros < shift <= zeros + _masked_bits(node) and factor == 1 << zeros:
+                upper = add(upper, self.low(node, shift - zeros, bits))
+            elif zeros < shift:
                 rest.append((node, factor))
             elif zeros < shift + bits:
                 upper = add(upper, self.low(node, 0, shift + bits - zeros), factor >> shift)
@@ -134,6 +136,12 @@ def _is_packed(value: Any) -> bool:
         return False
     word = value.args[0]
     return _is(word, "fetch", "table", "or") or any(factor % 0x100 == 0 for factor in parts(word)[0].values())
+
+
+def _masked_bits(node: Node) -> int:
+    """How many of its low bits a mask has cleared."""
+    masks = [arg for arg in node.args if isinstance(arg, int) and arg] if node.op == "and" else []
+    return max(map(_trailing_zeros, masks), default=0)
 
 
 def _ceiling(node: Node) -> int:

@@ -56,7 +56,9 @@ def _awkwardness(tensor: Tensor, known: Iterable[Tensor]) -> _Awkwardness:
     sparse = sum(own.value.size for own in weights if not own.stored and (own.value.flat[:4096] == 0).mean() > SPARSE)
     ops = [step.op for step in steps]
     lopsided = sum(step.op == "ConvTranspose" and len({*step.attrs["strides"]}) > 1 for step in steps)
-    return _Awkwardness(ops.count("Gather"), sparse, lopsided, ops.count("Transpose"))
+    # A gather that only puts constant channels back among the others is the same under any shape.
+    gathers = sum(step.op == "Gather" and step.inputs[0].op != "Pad" for step in steps)
+    return _Awkwardness(gathers, sparse, lopsided, ops.count("Transpose"))
 
 
 class Output:

@@ -128,15 +128,20 @@ class Dataflow:
         copied = self.flow(store).sources[0].stores if self.flow(store).copies else ()
         return min([own.size, *[self.width(other) for other in copied if other < store and self.varies(other)]])
 
-    def holds_sums(self, store: int) -> bool:
-        """Whether it writes int32 sums of levels. Those are no tensor: a rescaling follows."""
+    def is_working_copy(self, store: int, size: int) -> bool:
+        """Whether a layer on bytes keeps wider integers there for itself: its input as int16, or its sums as int32."""
+        if size == 2:
+            return self._inputs[0].step == 1 and not self.holds_floats(store)
+        return size == WORD and self._holds_sums(store)
+
+    def _holds_sums(self, store: int) -> bool:
         if store not in self._sums:
             self._sums[store] = False
             self._sums[store] = (
                 not self.holds_floats(store)
                 and self.width(store) == WORD
                 and any(
-                    source.size < WORD or any(map(self.holds_sums, source.stores))
+                    source.size < WORD or any(map(self._holds_sums, source.stores))
                     for source in self.flow(store).sources
                 )
             )

@@ -96,7 +96,7 @@ class Stages:
             for other in [other for other in source.stores if self._data.varies(other)]:
                 # Levels are a tensor whoever reads them, as nothing fuses a rounding away.
                 is_tensor = whole or (source.size == 1 and not self._data.holds_floats(other))
-                if is_tensor and not source.inside and not (source.size == WORD and self._data.holds_sums(other)):
+                if is_tensor and not source.inside and not self._data.is_working_copy(other, source.size):
                     self._elements.add(other)
                     if source.size < WORD and not self._data.holds_floats(other):
                         self._read_as[other] = min(source.size, self._read_as.get(other, source.size))
@@ -118,11 +118,12 @@ class Stages:
     def _mark_remainders(self) -> None:
         """What a vector loop leaves over is written by other code, which a sample of the reads is likely to miss."""
         ends = {self._span(store).stop for store in self._arrays}
-        for family in self._writers.families:
+        for family in (family for family in self._writers.families if not family.revisiting):
             length = family.span[1] - family.span[0] - np.ptp(family.offsets) + family.size
             starts = family.span[0] - family.offsets.min() + family.offsets
             for store, start in zip(family.members.tolist(), starts.tolist(), strict=True):
-                if 0 < length <= MAX_REMAINDER and start in ends and self._data.varies(store):
+                is_next = 0 < length <= MAX_REMAINDER and start in ends and self._data.varies(store)
+                if is_next and not self._data.is_working_copy(store, self._data.width(store)):
                     self._elements.add(store)
                     ends.add(start + length)
 

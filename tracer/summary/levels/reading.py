@@ -249,6 +249,10 @@ class LevelReader:
         if len(reads) > 1 and origins.max() >= 0:  # a dead channel's weights are zeros, and it is a sum all the same
             low, high = min(low, bias - ENUMERATED), max(high, bias + ENUMERATED)
         whole = Whole(formula, _widened(Domain(low, high, step)))
+        if (
+            len(reads) > 1 and abs(bias) <= INT32
+        ):  # a dead channel's bias is saturated, and its scale hides the overflow
+            whole = Whole(formula, Domain(max(whole.domain.low, -INT32), min(whole.domain.high, INT32 - 1)))
         if len(reads) > 1:  # `s > 0 ? s + 4 : s - 4` has one variable
             whole = self._by_weights.setdefault((formula.addresses.tobytes(), formula.weights.tobytes()), whole)
         own, of = self._variable(whole, bits), self._expressions.of
