@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +24,11 @@ def total_weight(formula: Formula, region: Region) -> float:
     return float(formula.weights[inside].sum())
 
 
+def _wrapped(bias: Any) -> np.ndarray:
+    """As int32 has it. A dead channel's bias is saturated, so a zero point's share takes it past the end."""
+    return np.where(np.abs(bias) < 2**31, bias, (bias + 2**31) % 2**32 - 2**31)
+
+
 def zero_point(sampled: Sampled[Formula], region: Region, seen: Collection[int]) -> int:
     """The z for which sum(w * (x - z)) leaves the simplest bias. Padding holds z, so any other varies at the edges."""
     biases = np.array([formula.bias for formula in sampled.values])
@@ -33,10 +39,11 @@ def zero_point(sampled: Sampled[Formula], region: Region, seen: Collection[int])
         solved = np.append(-biases[0] / totals[0], -(biases - biases[0]) / (totals - totals[0]))
     solved = solved[np.isfinite(solved)]
     whole = solved[(np.abs(solved) <= 1 << 15) & (np.abs(solved - solved.round()) < 1e-3)].round().astype(int)
-    unit = NOISE**0.5 * (np.abs(biases).max() + np.abs(totals).max())
+    is_whole = not (biases % 1).any() and not (totals % 1).any()
+    unit = 0.5 if is_whole else NOISE**0.5 * (np.abs(biases).max() + np.abs(totals).max())
 
     def irregularity(zero: int) -> tuple[int, bool]:
-        rest = np.sort(biases + zero * totals)
+        rest = np.sort(_wrapped(biases + zero * totals))
         return int((np.diff(rest) > unit).sum()), bool((np.abs(rest) > unit).any())
 
     return min(dict.fromkeys([*sorted(seen, key=abs, reverse=True), 0, *whole.tolist()]), key=irregularity)
@@ -49,7 +56,7 @@ def less_zero_point(reduction: Reduction, zero: int) -> Reduction:
 def bias_beside(formula: Formula, zeros: dict[Region, int]) -> float:
     """The formula's bias, once these zero points are taken from what it reads."""
     moved = sum(zero * total_weight(formula, region) for region, zero in zeros.items())
-    return formula.bias + moved if abs(formula.bias + moved) > NOISE * abs(moved) else 0.0
+    return float(_wrapped(formula.bias + moved)) if abs(formula.bias + moved) > NOISE * abs(moved) else 0.0
 
 
 def rescale(total: Tensor, bias: Sampled[float], sampled: Sampled[Term]) -> Tensor:

@@ -38,6 +38,10 @@ def _rounding(t: Tensor) -> tuple[Tensor, str] | None:
     if t.op == "Floor" and not _of_size(t):
         (x,) = t.inputs
         return (x.inputs[0], "up") if _number(x, "Add") == 0.5 else (x, "floor")
+    if [x.op for x in (t, *t.inputs)] == ["Where", "Less", "Ceil", "Floor"]:
+        (x, zero), (below,), (above,) = (operand.inputs for operand in t.inputs)
+        halves = (_number(below, "Add"), _number(above, "Add")) == (-0.5, 0.5)
+        return (x, "away") if halves and scalar(zero) == 0 and below.inputs[0] is above.inputs[0] is x else None
     for sign, floor in (t.inputs, t.inputs[::-1]) if t.op == "Mul" else ():
         if sign.op == "Sign" and (found := _of_size(floor)) and found[0] is sign.inputs[0]:
             return found
