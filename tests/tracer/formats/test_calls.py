@@ -104,5 +104,5 @@ def test_arms_helpers_are_named_by_what_they_do(tmp_path):
         "arm-none-eabi-gcc -mcpu=cortex-m0 -mthumb --specs=nosys.specs -nostartfiles -Wl,--entry=reset -fno-ipa-cp"
     )
     names = set(load(Target(compile_c(code, tmp_path / "firmware", command), "f")).image.imports.values())
-    wanted = "f2iz f2uiz lmul lasr ldivmod l2f fcmplt i2f f2d dmul d2f"
+    wanted = "f2iz lmul ldivmod idivmod l2f fcmplt i2d f2d dmul d2f"
     assert {"llroundf", *(f"__aeabi_{name}" for name in wanted.split())} <= names

@@ -56,7 +56,7 @@ class _Run:
         self.moments: dict[int, _Moment] = {}
         self.stacks: dict[int, list[int]] = {}  # at each kernel's first entry
         self._in_kernels, self._idle, self._progress = 0, 0, (0, 0)
-        self._code = {address & -2 for kernel in graph.kernels for address in graph.function(kernel).instructions}
+        self._code = graph.working_code()
         with closing(Board(elf.flash, table, number)) as self._board:
             for entry in graph.leading:
                 self._board.on_entry(entry, self._note)

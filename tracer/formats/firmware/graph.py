@@ -14,6 +14,7 @@ from btdsec.tracer import limits
 from btdsec.tracer.disassembly import FLOAT_PRODUCT, ExploredFunction, explore
 from btdsec.tracer.formats.elf import Elf
 from btdsec.tracer.formats.firmware.thumb import scan
+from btdsec.tracer.formats.function.routines import float_multipliers
 from btdsec.tracer.memory import is_code
 
 FLOAT_WORK = re.compile(r"v(?!mov|cvt)\w+\.f32")
@@ -27,11 +28,14 @@ def count(pattern: re.Pattern[str], function: ExploredFunction) -> int:
     return sum(bool(pattern.match(f"{row.mnemonic} {row.operands}")) for row in function.instructions.values())
 
 
-def is_kernel(function: ExploredFunction) -> bool:
-    """Whether it multiplies floats or narrow integers in nested loops, of which the inner may be unrolled."""
-    if not function.loops:
+def is_kernel(function: ExploredFunction, multipliers: set[int]) -> bool:
+    """Whether it multiplies floats or narrow integers in nested loops, of which the inner may be unrolled.
+
+    Without an FPU, a product of floats is a call of one of `multipliers`.
+    """
+    if not function.loops or function.entry in multipliers:
         return False
-    if floats := count(FLOAT_PRODUCT, function):
+    if floats := count(FLOAT_PRODUCT, function) + sum(callee in multipliers for callee in function.calls.values()):
         return function.loops + floats // 8 > 1
     products = count(INTEGER_PRODUCT, function)
     depth = function.loops + products // 8
@@ -49,10 +53,21 @@ class CallGraph:
         for site, target in found.calls[np.isin(found.calls[:, 1], self.starts)].tolist():
             self._sites[target].append(site)
         owners = {owner for site in found.products.tolist() for owner in self.owners(site)}
-        self.kernels = {entry for entry in owners | self._arm_functions() if is_kernel(self.function(entry))}
+        self.multipliers = float_multipliers(self.image, map(self.function, owners))
+        owners |= {owner for entry in self.multipliers for site in self._sites[entry] for owner in self.owners(site)}
+        self.kernels = {entry for entry in owners | self._arm_functions() if self._is_kernel(entry)}
         self.leading: set[int] = set()  # the kernels, and all that call them
         self.callers: dict[int, set[int]] = defaultdict(set)
         self.climb(self.kernels)
+
+    def _is_kernel(self, entry: int) -> bool:
+        return is_kernel(self.function(entry), self.multipliers)
+
+    def working_code(self) -> set[int]:
+        """The addresses of the kernels' instructions, and of the routines that stand in for an FPU there."""
+        called = [set(self.function(kernel).calls.values()) for kernel in self.kernels]
+        helpers = {at for each in called if each & self.multipliers for at in each if is_code(self.image, at)}
+        return {at & -2 for entry in self.kernels | helpers for at in self.function(entry).instructions}
 
     def _explore(self, entry: int) -> ExploredFunction:
         function = explore(self.image, entry)
@@ -100,7 +115,7 @@ class CallGraph:
         while pending:
             if (entry := pending.pop()) not in self.leading:
                 self.leading.add(entry)
-                self.kernels |= {entry} if is_kernel(self.function(entry)) else set()  # it may end in a jump to one
+                self.kernels |= {entry} if self._is_kernel(entry) else set()  # it may end in a jump to one
                 self.callers[entry] |= {owner for site in self._sites[entry] for owner in self.owners(site)} - {entry}
                 pending += self.callers[entry]
         self.reach.cache_clear()

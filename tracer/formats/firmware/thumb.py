@@ -47,7 +47,8 @@ def _products(halves: np.ndarray) -> np.ndarray:
     floats = (
         (first & 0xFF00 == 0xEE00) & (second & 0x0F10 == 0x0A00) & np.isin(first & 0xB0, (0, 0x10, 0x20, 0x90, 0xA0))
     )
-    return np.flatnonzero(floats | (first & 0xFF80 == 0xFB00) | (first & 0xFFF0 == 0xFBC0) | (first & 0xFFC0 == 0x4340))
+    wide = np.isin(first & 0xFFF0, (0xFBA0, 0xFBC0))  # umull, smlal
+    return np.flatnonzero(floats | wide | (first & 0xFF80 == 0xFB00) | (first & 0xFFC0 == 0x4340))
 
 
 def addresses_named(segment: Segment) -> tuple[np.ndarray, np.ndarray]:

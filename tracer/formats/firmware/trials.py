@@ -28,7 +28,7 @@ class Bench:
         self.areas = tuple(addresses.allocate(AREA) for _ in range(4))
         self.image, self.length, self.work = image, 0, 0
         self.emulator = Emulator.of(image, [(range(at, at + AREA), READ | WRITE) for at in self.areas])
-        self._kernels = {at & -2 for kernel in graph.kernels for at in graph.function(kernel).instructions}
+        self._kernels = graph.working_code()
 
     def close(self) -> None:
         self.emulator.close()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from contextlib import closing
 from ctypes import c_int32
 from dataclasses import replace
@@ -11,7 +12,7 @@ import numpy as np
 
 from btdsec.tracer import limits
 from btdsec.tracer.architectures import ARCHITECTURES
-from btdsec.tracer.disassembly import explore, has_vex, is_vex, sweep, target_of
+from btdsec.tracer.disassembly import ExploredFunction, explore, has_vex, is_vex, sweep, target_of
 from btdsec.tracer.errors import BtdsecError
 from btdsec.tracer.memory import is_code
 from btdsec.tracer.program import Image
@@ -58,10 +59,10 @@ class Trials:
         self.source, self.target = (emulator.library.heap.allocate(256) for _ in range(2))
 
     def name(self, entry: int) -> str | None:
-        maths = self._helper(entry) or self._math(entry, "f") or self._math(entry, "d")
+        maths = self.helper(entry) or self._math(entry, "f") or self._math(entry, "d")
         return maths or self._memory(entry) or self._allocator(entry)
 
-    def _helper(self, entry: int) -> str | None:
+    def helper(self, entry: int) -> str | None:
         """One of Arm's run-time ABI, which must agree on every bit."""
         for kinds, rows in OPERANDS.items() if self.emulator.image.isa == "arm" else ():
             names = [name for name, helper in HELPERS.items() if helper.operands in kinds and "cmpun" not in name]
@@ -154,6 +155,21 @@ class Trials:
 
 def _agree(result: float, expected: float) -> bool:
     return math.isclose(result, expected, rel_tol=TOLERANCE) or (math.isnan(result) and math.isnan(expected))
+
+
+def float_multipliers(image: Image, functions: Iterable[ExploredFunction]) -> set[int]:
+    """The entries of those that multiply two floats without an FPU. Only one that shifts by 23 bits is tried."""
+    likely = [
+        function.entry
+        for function in functions
+        if len(function.instructions) < ROUTINE_SIZE
+        and any(row.operands.endswith(("#0x17", "#23")) for row in function.instructions.values())
+    ]
+    if not likely:
+        return set()
+    with closing(Emulator.of(image)) as emulator:
+        trials = Trials(emulator)
+        return {entry for entry in likely if trials.helper(entry) == "__aeabi_fmul"}
 
 
 def _callees(image: Image, entry: int) -> list[int]:
