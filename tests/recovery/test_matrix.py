@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 from loader_samples import (
@@ -30,6 +31,8 @@ from torch import nn
 from torch.nn import functional
 
 import btdsec
+from btdsec.compiling import export_onnx
+from btdsec.demos.digits_int8 import quantised
 from btdsec.graph.runtime import evaluate
 
 PORTS = "-DINPUT=0 -DOUTPUT=32"
@@ -86,8 +89,12 @@ def test_relax(cpu, lenet, build):
 
 
 def iree(module, inputs, folder, triple, cpu="generic"):
-    tools, source = Path(sys.executable).parent, folder / "source.onnx"
-    torch.onnx.export(module, inputs, source, dynamo=False, opset_version=17)
+    torch.onnx.export(module, inputs, folder / "source.onnx", dynamo=False, opset_version=17)
+    return iree_from(folder / "source.onnx", triple, cpu)
+
+
+def iree_from(source, triple, cpu):
+    tools, folder = Path(sys.executable).parent, source.parent
     text = subprocess.check_output([tools / "iree-import-onnx", source])
     flags = ["--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu"]
     flags += [f"--iree-llvmcpu-target-triple={triple}", f"--iree-llvmcpu-target-cpu={cpu}"]
@@ -101,6 +108,23 @@ def test_iree(triple, cpu, lenet, tmp_path):
     module, x = lenet[0], torch.randn(1, 1, 16, 16)
     path = iree(module, (x,), tmp_path, triple, cpu)
     assert_summarised(path, [x], module(x).detach(), {"Conv": 2, "MaxPool": 1, "Linear": 1})
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("cpu", ["x86-64", "haswell"])  # SSE2 has no rounding instruction
+def test_int8_from_iree(cpu, tmp_path):
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Conv2d(2, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(64, 5)).eval()
+    x = torch.randn(20, 2, 6, 6)
+    onnx.save(quantised(export_onnx(module, x[:1], fold_batch_norm=True), x.numpy()), tmp_path / "source.onnx")
+    options = onnxruntime.SessionOptions()  # its fused kernels saturate in 16 bits
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    source = onnxruntime.InferenceSession(tmp_path / "source.onnx", options)
+    expected = np.concatenate([source.run(None, {source.get_inputs()[0].name: row[None]})[0] for row in x.numpy()])
+    with btdsec.decompile(iree_from(tmp_path / "source.onnx", "x86_64-linux-gnu", cpu)) as recovered:
+        assert {"QuantConv", "QuantLinear"} <= set(recovered.report["model"]["operators"])
+        got = evaluate(recovered.graph, [x.numpy()])[0]
+    assert np.isclose(got, expected, atol=1e-5).mean() > 0.9  # a tie may round the other way
 
 
 class TwoInputs(nn.Module):

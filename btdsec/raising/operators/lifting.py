@@ -94,7 +94,8 @@ class Lifter:
     def _group(self, op: str, sampled: Sampled[Group]) -> Tensor:
         """Terms of one kind."""
         if all(len(group) == 2 and tables.is_table(group[0][0]) for group in sampled.values):  # an interpolation's step
-            ends = (sampled.map(lambda group, pick=pick: (pick(group, key=itemgetter(1)),)) for pick in (max, min))  # type: ignore[misc]
+            ordered = sampled.map(lambda group: tuple(sorted(group, key=itemgetter(1))))
+            ends = ordered.map(itemgetter(slice(1, 2))), ordered.map(itemgetter(slice(1)))
             return elementwise("Add", *(self._group(op, end) for end in ends))
         if any(len(group) != 1 for group in sampled.values):
             return self._once(sampled, lambda narrow: self._first_of(self._nested(op, narrow)))

@@ -194,7 +194,7 @@ def _ranked_maps(size: int, sources: Sequence[tuple[Layout, Sequence[Reads]]]) -
             slides &= (np.maximum(start - before, 0) == first).all(1)
             slides &= (np.minimum(start + after, layout.shape[axis] - 1) == last).all(1)
     turns = [layout.is_plain != sources[0][0].is_plain for layout in options]
-    return [(options[n], bool(slides[n])) for n in np.lexsort((turns, lag.round(6), ~slides))]
+    return [(options[n], bool(slides[n])) for n in np.lexsort((np.array(turns), lag.round(6), ~slides))]
 
 
 def _is_flat_input(tensor: Tensor) -> bool:

@@ -13,15 +13,16 @@ from btdsec.tracer.formats.containers.pieces import Record, damaged, stretches
 from btdsec.tracer.reader import Part
 
 DATA, END, SEGMENT, UPPER = 0, 1, 2, 4  # Intel's types of record
-LINE = re.compile(rb"[^\s\x1a\0]+")
+LINE = re.compile(rb"[^\s\x1a\0\xef\xbb\xbf]+")
+START = rb"(\xef\xbb\xbf)?\s*"  # an editor may add a byte order mark
 
 
 def is_hex(head: bytes) -> bool:
-    return re.match(rb"\s*:[0-9A-Fa-f]{10,520}[\r\n]", head) is not None
+    return re.match(START + rb":[0-9A-Fa-f]{10,520}[\r\n]", head) is not None
 
 
 def is_srec(head: bytes) -> bool:
-    return re.match(rb"\s*S[0-3][0-9A-Fa-f]{8,520}[\r\n]", head) is not None
+    return re.match(START + rb"S[0-3][0-9A-Fa-f]{8,520}[\r\n]", head) is not None
 
 
 def _unpacked(path: Path, data: np.ndarray, form: str) -> Iterator[tuple[int, int | str, int, bytes]]:

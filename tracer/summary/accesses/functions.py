@@ -98,7 +98,7 @@ def replaced(simple: Simplifier, root: Value, old: Value, new: Value) -> Value:
         op, args = _step(value)
         if op in LOADS and DATA in free(address := simple.resolve(args[0])) and visit(address) != simple(address):
             return Node("load", visit(address), *args[1:])
-        if op not in OPERATIONS or (operands := list(map(visit, args))) == list(map(simple, args)):
+        if op not in OPERATIONS or (operands := list(map(visit, args))) == [simple(arg) for arg in args]:
             return value
         if value.op == "choice":
             return choice(*operands)

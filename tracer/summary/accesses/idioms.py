@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -19,7 +19,7 @@ _HALVES = np.concatenate([np.arange(1, 1024) / 2, np.add.outer(2.0 ** np.arange(
 _POINTS = np.add.outer(to_bits(np.concatenate([_HALVES, 1.37 ** np.arange(-40, 48)])), [-1, 0, 1]).ravel()
 
 
-def _is(value: Any, *ops: str) -> bool:
+def _is(value: Any, *ops: str) -> TypeGuard[Node]:
     return type(value) is Node and value.op in ops
 
 

@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 from functools import lru_cache, reduce
+from typing import Any
 
 import numpy as np
 
 from btdsec.tracer.summary.formulas.formula import Formula
 
-FUNCTIONS = {"select": np.where, "flt": np.less, "fle": np.less_equal, "fmax": np.maximum, "fmin": np.minimum}
+FUNCTIONS: dict[str, Any] = {
+    "select": np.where,
+    "flt": np.less,
+    "fle": np.less_equal,
+    "fmax": np.maximum,
+    "fmin": np.minimum,
+}
 ALL_ORDERS = 4  # operands that are tried in every order; more are tried in random ones
 TRIALS, MAX_STEPS = 1 << 13, 256
 Steps = tuple[tuple[str, tuple[int, ...]], ...]  # an operation and its operands' positions; "x" or "0" for a leaf
@@ -34,7 +41,7 @@ def _extreme_of(steps: Steps) -> str | None:
         if op in ("x", "0"):
             values.append(next(columns) if op == "x" else 0 * draws[0])
         else:
-            values.append(np.where(*args) if op == "select" else reduce(FUNCTIONS[op], args))  # type: ignore[arg-type]
+            values.append(np.where(*args) if op == "select" else reduce(FUNCTIONS[op], args))
     leaves = np.array([value for value, (_, operands) in zip(values, steps, strict=True) if not operands])
     return next(
         (op for op, end in (("fmax", leaves.max(0)), ("fmin", leaves.min(0))) if (values[-1] == end).all()), None

@@ -10,7 +10,7 @@ from btdsec.tracer.symbolic.machine import Machine
 from btdsec.tracer.symbolic.memory import STACK
 from btdsec.tracer.symbolic.values import DATA, Linear, Node, Value, free, parts
 
-MAX_RANK = 16
+MAX_RANK, MAX_LAYERS = 16, 128
 
 
 def worth_unrolling(machine: Machine) -> set[int]:
@@ -23,7 +23,11 @@ def _over_layers(machine: Machine, resolve: Resolver) -> Iterator[Loop]:
     """The outermost loops whose counter picks, from memory, how often deeply nested loops run."""
     for loop in (loop for loop in machine.loops if len(loop.nest) > 2):
         outer, loads = loop.nest[0], (node for node in _nodes(resolve(loop.last)) if node.op in ("table", "fetch"))
-        if any(free(load.args[0]) - {DATA} == {outer.counter} for load in loads) and type(resolve(outer.last)) is int:
+        if type(last := resolve(outer.last)) is not int:
+            continue
+        # A size that is loaded again after each byte is stored seems to depend on the data.
+        is_reloaded = last < MAX_LAYERS and DATA in free(resolve(loop.last)) and len(loop.nest) > 4
+        if is_reloaded or any(free(load.args[0]) - {DATA} == {outer.counter} for load in loads):
             yield outer
 
 

@@ -55,7 +55,7 @@ class Accumulators:
     def zero_points(self) -> list[int]:
         """What is taken from the elements before a weight multiplies them."""
         rows = np.flatnonzero((self._origin >= 0) & (self._scale != 0) & (self._dag.code == MUL))
-        return np.unique(-self._shift[rows] // self._scale[rows])[:2].tolist()
+        return np.unique(low_signed(-self._shift[rows] // self._scale[rows], 32))[:2].tolist()
 
     def __contains__(self, row: int) -> bool:
         return bool(self._read[row] or self._sums.linear[row])

@@ -54,6 +54,23 @@ class Expressions:
                 done[part] = part if op == "constant" else self.of(op, *[done[arg] for arg in args])
         return done[number]
 
+    def tied(self, number: int, position: int, offset: int, shift: int) -> int:
+        """In the variable at `position` alone, x, where the other is `(x + offset) >> shift`."""
+        done: dict[int, int] = {}
+        x, (offset, shift, one) = self.of("variable", 0, EXACT), (self.of("constant", n) for n in (offset, shift, 1))
+        for part in self.parts(number):
+            op, args = self.steps[part]
+            if op != "variable":
+                done[part] = part if op == "constant" else self.of(op, *[done[arg] for arg in args])
+            elif args[0] == position:
+                done[part] = self.of(op, 0, args[1])
+            else:
+                done[part] = self.of("sar", self.of("add", x, offset), shift)
+                if args[1] != EXACT:  # its upper bits stay unknown
+                    noise = self.of("shl", self.of("or", x, one), self.of("constant", args[1]))
+                    done[part] = self.of("add", done[part], noise)
+        return done[number]
+
     def parts(self, number: int) -> list[int]:
         """The steps that it needs, each after its operands."""
         seen, todo = {number}, [number]

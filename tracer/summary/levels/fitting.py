@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from functools import reduce
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -41,7 +42,10 @@ class Domain(NamedTuple):
         return np.arange(self.low, self.high + 1, self.step)
 
     def nearest(self, points: np.ndarray) -> np.ndarray:
-        return np.unique((np.clip(points, self.low, self.high) - self.low) // self.step * self.step + self.low)
+        return self.snapped(np.clip(points, self.low, self.high))
+
+    def snapped(self, points: np.ndarray) -> np.ndarray:
+        return np.unique((points - self.low) // self.step * self.step + self.low)
 
 
 class Fit(NamedTuple):
@@ -145,7 +149,9 @@ class Fitter:
         near = np.add.outer(np.append(words, -words), [-1, 0, 1]).ravel()
         points = domain.every() if domain.size <= ENUMERATED else domain.nearest(np.append(GRID, near))
         values = curve(points)
-        for fit in self._candidates(curve, points, values, constants):
+        # Between the values that occur, code that uses their low bits being zero may give anything.
+        lattices = [Domain(0, 0), domain][: 1 + (domain.step > 1)]
+        for fit in chain(_lines(points, values), *(self._candidates(curve, own, constants) for own in lattices)):
             if self._holds(fit, points, values) and (
                 domain.size <= ENUMERATED or self._steps_hold(fit, number, curve, domain)
             ):
@@ -156,13 +162,12 @@ class Fitter:
                 return fit
         return None
 
-    def _candidates(self, curve: Curve, points: np.ndarray, values: np.ndarray, constants: list[int]) -> Iterator[Fit]:
-        yield from _lines(points, values)
-        x, y = _monotonic(GRID, curve(GRID))
+    def _candidates(self, curve: Curve, lattice: Domain, constants: list[int]) -> Iterator[Fit]:
+        x, y = _monotonic(grid := lattice.snapped(GRID), curve(grid))
         if len(y) < 4 or y[0] == y[-1]:
             return
         low, high = (int(y[end]) if y[end] == y[inner] else None for end, inner in ((0, 1), (-1, -2)))
-        x = np.unique(np.linspace(x[y == y[0]][-1], x[y == y[-1]][0], 96).astype(np.int64))
+        x = lattice.snapped(np.linspace(x[y == y[0]][-1], x[y == y[-1]][0], 96).astype(np.int64))
         y = curve(x)
         inside = (y != low) & (y != high)
         x, y = x[inside], y[inside]

@@ -7,7 +7,6 @@ leaves for memory or a float, the expression is replaced by the rescaling, clamp
 from __future__ import annotations
 
 import logging
-import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, partial, reduce
@@ -22,9 +21,9 @@ from btdsec.tracer.summary.formulas.identities import simplified
 from btdsec.tracer.summary.formulas.reading import FormulaReader
 from btdsec.tracer.summary.formulas.sums import Sums
 from btdsec.tracer.summary.levels.accumulators import EXACT, Accumulators, low_signed
-from btdsec.tracer.summary.levels.bounds import whole_bounds
 from btdsec.tracer.summary.levels.expressions import Expressions
-from btdsec.tracer.summary.levels.fitting import ENUMERATED, WIDTHS, Domain, Fit, Fitter, Width
+from btdsec.tracer.summary.levels.fitting import ENUMERATED, WIDTHS, Domain, Fitter, Width
+from btdsec.tracer.summary.levels.wholes import INT32, LARGE_FLOATS, Whole, Wholes, widened
 from btdsec.tracer.symbolic.arithmetic import COMPARISONS, INTEGER
 from btdsec.tracer.symbolic.memory import Memory
 
@@ -32,19 +31,11 @@ log = logging.getLogger(__name__)
 
 MAX_COMPARED = 64  # levels in one tangle of comparisons, which is what a compiler may make of a pool
 _COMPARING = frozenset(["select", "lt", "ltu", "zero", "zext", "sext", "and", "or", "xor"])
-INT16, INT32, JUNK = 1 << 15, 1 << 31, 0x5B3C_9E37_79B9_7F4B
-LARGE_FLOATS = {0x4B00_0000: 1, 0x5300_0000: 1 << 16}  # their bits, and what the last of those is worth
+JUNK = 0x5B3C_9E37_79B9_7F4B
 
 
 class NoLevelsError(UnsupportedError):
     """Some integer code is no arithmetic on a quantised tensor that btdsec knows."""
-
-
-class Whole(NamedTuple):
-    """A formula whose values are whole numbers."""
-
-    formula: Formula
-    domain: Domain
 
 
 class Pending(NamedTuple):
@@ -63,6 +54,7 @@ class LevelReader:
         self._expressions = self._fitter.expressions
         self._done: dict[int, Pending | NoLevelsError] = {}
         self._by_weights: dict[tuple[bytes, bytes], Whole] = {}
+        self._wholes = Wholes(make)
         self._idle: list[int] = []  # the conditions that chose between equal values
         self._seen: set[int] = set()
 
@@ -117,7 +109,7 @@ class LevelReader:
         if dag.code[row] == CONSTANT:
             return Pending(self._expressions.of("constant", int(dag.payload[row])), ())
         if op == "ftoi":
-            return self._variable(self._truncated(self._real(int(dag.args[0, row]))), EXACT)
+            return self._variable(self._wholes.truncated(self._real(int(dag.args[0, row]))), EXACT)
         if op != "read" and op != "gather" and op not in INTEGER:
             raise NoLevelsError(f"it treats the result of {op} as an integer")
         if row in self._sums:
@@ -147,7 +139,7 @@ class LevelReader:
             key = variables or first
             groups[key] = self._expressions.of("add", groups[key], expression) if key in groups else expression
         parts = [Pending(expression, variables) for variables, expression in groups.items()]
-        return self._combined(parts, self._sum) or reduce(lambda a, b: self._applied("add", [a, b]), parts)
+        return self._combined(parts, self._wholes.sum) or reduce(lambda a, b: self._applied("add", [a, b]), parts)
 
     def _combined(self, parts: list[Pending], combine: Callable[..., Whole]) -> Pending | None:
         """The sum or the product, if each part is a rescaling of its own sum that fits a word."""
@@ -167,7 +159,7 @@ class LevelReader:
             (a, own), (b, other) = (self._closed(self._pending(arm)) for arm in (first, second))
             if a.formula.bits is not None and b.formula.bits is not None:
                 raise NoLevelsError("it computes with the outcome of a test")
-            return self._variable(self._chosen(comparison, a, b), min(own, other))
+            return self._variable(self._wholes.chosen(comparison, a, b), min(own, other))
         if not (test := self._pending(condition)).variables:
             return self._pending(first if self._constant(test) else second)
         return self._applied("select", [test, self._arm(first, test), self._arm(second, test)])
@@ -194,14 +186,11 @@ class LevelReader:
             if op in ("lt", "ltu"):
                 bounds = low_signed(dag.payload[operands[dag.code[operands] == CONSTANT]], 32).tolist()
                 if not self._fitter.bounds.issuperset(bounds):
-                    self._silence()
+                    self._wholes.silence()
             elif op in COMPARISONS or (op == "zero" and operands[0] in self._sums):
-                self._silence()
+                self._wholes.silence()
             elif op in INTEGER and row not in self._sums:
                 self._idle += operands[operands > 0].tolist()
-
-    def _silence(self) -> None:
-        self._make.silenced.add(self._make.term("flt", (self._make.number(math.pi),)))  # like no formula's own test
 
     def _test(self, row: int) -> Formula | None:
         """The comparison of floats that a row is, perhaps among others."""
@@ -217,12 +206,14 @@ class LevelReader:
 
     def _applied(self, op: str, operands: list[Pending]) -> Pending:
         variables = tuple(dict.fromkeys(whole for operand in operands for whole in operand.variables))
-        if len(variables) > 1 and op == "mul" and (product := self._combined(operands, self._product)):
+        if len(variables) > 1 and op == "mul" and (product := self._combined(operands, self._wholes.product)):
             return product
         if len(variables) > (MAX_COMPARED if op in _COMPARING else 2):
             raise NoLevelsError("it combines the levels of several elements by no sum, product or maximum")
         places = [tuple(variables.index(whole) for whole in operand.variables) for operand in operands]
         number = self._expressions.of(op, *map(self._expressions.renumbered, [x.expression for x in operands], places))
+        if len(variables) == 2 and (tied := self._tied(number, *variables)):
+            return tied
         domains = tuple(x.domain for x in variables)
         if len(variables) > 1 and (found := self._fitter.extreme(number, domains)):
             pick = max if found[0] == "fmax" else min
@@ -235,8 +226,20 @@ class LevelReader:
                     self._closed(Pending(own, (x,)), [Width(32)], tables=False)[0]
                     for own, x in zip(parts, variables, strict=False)
                 )
-                return self._variable(self._sum(a, b, self._number(parts[2])), 32)
+                return self._variable(self._wholes.sum(a, b, self._wholes.number(parts[2])), 32)
         return Pending(number, variables)
+
+    def _tied(self, number: int, *pair: Whole) -> Pending | None:
+        """With one variable, if one is the other shifted left. A compiler may form a product's low bits apart."""
+        if any(len(x.formula.addresses) != 1 or x.formula.terms for x in pair):
+            return None
+        position = int(abs(pair[1].formula.weights[0]) > abs(pair[0].formula.weights[0]))
+        own, level = pair[position].formula, pair[1 - position].formula
+        shift = int(own.weights[0]).bit_length() - 1
+        if own.addresses[0] != level.addresses[0] or level.weights[0] != 1 or own.weights[0] != 2.0**shift:
+            return None
+        tied = self._expressions.tied(number, position, (int(level.bias) << shift) - int(own.bias), shift)
+        return Pending(tied, (pair[position],))
 
     def _accumulator(self, rows: list[int]) -> Pending:
         reads, weights, origins, bias, bits = self._sums.total(rows)
@@ -248,7 +251,7 @@ class LevelReader:
         formula = self._make.sum(float(bias), (), self._dag.payload[reads], weights.astype(float), origins)
         if len(reads) > 1 and origins.max() >= 0:  # a dead channel's weights are zeros, and it is a sum all the same
             low, high = min(low, bias - ENUMERATED), max(high, bias + ENUMERATED)
-        whole = Whole(formula, _widened(Domain(low, high, step)))
+        whole = Whole(formula, widened(Domain(low, high, step)))
         if (
             len(reads) > 1 and abs(bias) <= INT32
         ):  # a dead channel's bias is saturated, and its scale hides the overflow
@@ -259,69 +262,6 @@ class LevelReader:
         moved = bias - int(whole.formula.bias)
         return own._replace(expression=of("add", own.expression, of("constant", moved))) if moved else own
 
-    def _number(self, number: int) -> Whole:
-        return Whole(self._make.whole(number), Domain(number, number))
-
-    def _truncated(self, formula: Formula) -> Whole:
-        if same := self._requantised(formula):
-            return same
-        is_whole, low, high = whole_bounds(formula)
-        domain = Domain(math.trunc(max(low, -INT32)), math.trunc(min(high, INT32 - 1)))
-        return Whole(formula if is_whole else self._make.of("trunc", formula), domain)
-
-    def _requantised(self, formula: Formula) -> Whole | None:
-        """The level itself, if the formula makes a real number of it and rounds that back under the same scale."""
-        _, lowest, highest = whole_bounds(formula)
-        while (clamp := formula.matches("fmin", "fmax")) and len(clamp.args) == 2 and clamp.args[1].bits is not None:
-            formula = clamp.args[0]
-        if len(formula.addresses) or [(term.op, weight) for term, weight in formula.terms] != [("rint", 1)]:
-            return None
-        (real,) = formula.terms[0][0].args
-        if len(real.terms) == 1 and not len(real.addresses) and real.terms[0][0].op == "shared":
-            real = self._make.combined(real.bias, [(real.terms[0][0].args[0], real.terms[0][1])])
-        weights, bias = [*real.weights, *[weight for _, weight in real.terms]], round(real.bias) + formula.bias
-        if len(weights) != 1 or abs(weights[0] - 1) > 1e-6 or abs(real.bias - round(real.bias)) > 1e-3:
-            return None
-        level = self._make.sum(
-            bias, [(term, 1.0) for term, _ in real.terms], real.addresses, np.sign(real.weights), real.origins
-        )
-        is_read = any(tensor.start <= level.anchor < tensor.stop for tensor in self._make.levels)
-        is_whole, low, high = whole_bounds(level) if real.terms else (is_read, *self._reach(level)[:2])
-        is_same = is_whole and max(lowest, -INT16) <= low <= high <= min(highest, INT16)
-        return Whole(level, Domain(int(low), int(high))) if is_same else None
-
-    def _chosen(self, test: Formula, a: Whole, b: Whole) -> Whole:
-        formula = simplified(self._make, "select", test, a.formula, b.formula)
-        _, low, high = whole_bounds(formula)
-        ends = min(a.domain.low, b.domain.low), max(a.domain.high, b.domain.high)
-        return Whole(formula, Domain(int(max(low, ends[0])), int(min(high, ends[1]))))
-
-    def _sum(self, *parts: Whole) -> Whole:
-        total = self._merged(self._make.combined(0, [(part.formula, 1) for part in parts]))
-        if total.terms:
-            return Whole(total, _widened(Domain(*(sum(part.domain[end] for part in parts) for end in (0, 1)))))
-        return Whole(total, _widened(self._reach(total)))  # or each of many partial sums would widen it again
-
-    def _reach(self, total: Formula) -> Domain:
-        """The values of a weighted sum of levels."""
-        ends = np.full(2, total.bias)
-        for tensor in self._make.levels:
-            weights = total.weights[(total.addresses >= tensor.start) & (total.addresses < tensor.stop)]
-            ends += np.sort(np.outer(weights, [tensor.low, tensor.high])).sum(0)
-        return Domain(*map(int, ends))
-
-    def _merged(self, total: Formula) -> Formula:
-        """With each level read once, where a weights' zero point was multiplied out into a sum of its own."""
-        addresses, starts = np.unique(total.addresses, return_index=True)
-        if len(addresses) == len(total.addresses) or np.add.reduceat(total.origins >= 0, starts, dtype=int).max() > 1:
-            return total
-        weights, origins = np.add.reduceat(total.weights, starts), np.maximum.reduceat(total.origins, starts)
-        return self._make.sum(total.bias, total.terms, addresses, weights, origins)
-
-    def _product(self, a: Whole, b: Whole) -> Whole:
-        corners = [x * y for x in a.domain[:2] for y in b.domain[:2]]
-        return Whole(simplified(self._make, "fmul", a.formula, b.formula), _widened(Domain(min(corners), max(corners))))
-
     def _closed(
         self, pending: Pending, widths: tuple[Width, ...] | list[Width] = WIDTHS, tables: bool = True
     ) -> tuple[Whole, int]:
@@ -330,39 +270,20 @@ class LevelReader:
         if not pending.variables:
             value = self._constant(pending)
             width = widths[len(widths) > 1 and int(value[0]) >> 31 == 1]  # a negative 32-bit constant
-            return self._number(int(width(value)[0])), width.bits
+            return self._wholes.number(int(width(value)[0])), width.bits
         if len(pending.variables) > 1:
             raise NoLevelsError("it combines the levels of several elements by no sum, product or maximum")
         (x,) = pending.variables
         for find in (fitter.fit, fitter.table)[: 1 + (tables and len(widths) == 1)]:
             for width in widths:
                 if fit := find(number, x.domain, width):
-                    return self._fitted(fit.saturating(width), x), width.bits
+                    return self._wholes.fitted(fit.saturating(width), x), width.bits
         # A compiler leaves out a clamp that no sum can reach, so the code may wrap around just beyond them.
-        if len(x.formula.addresses) > 1 and not x.formula.terms and (reach := self._reach(x.formula)) != x.domain:
+        is_plain = len(x.formula.addresses) > 1 and not x.formula.terms
+        if (reach := self._wholes.reach(x.formula) if is_plain else self._wholes.reaches.get(x, x.domain)) != x.domain:
             return self._closed(pending._replace(variables=(Whole(x.formula, reach),)), widths, tables)
         nearest = fitter.nearest[1]
         raise NoLevelsError(f"it rescales its sums by no known scheme{nearest and f': {nearest}'}")
-
-    def _fitted(self, fit: Fit, x: Whole) -> Whole:
-        make, ends = self._make, fit(np.array(x.domain[:2]))
-        if fit.table:
-            formula = make.of("lookup", x.formula, make.whole(x.domain.low), *map(make.whole, fit.table))
-            return Whole(formula, Domain(min(fit.table), max(fit.table)))
-        if not fit.multiplier:
-            if abs(fit.zero) not in LARGE_FLOATS:
-                self._silence()
-            return self._number(fit.zero)
-        if fit.scheme == "affine":
-            formula = make.combined(fit.zero, [(x.formula, fit.multiplier)])
-        else:
-            total = make.combined(fit.bias, [(x.formula, 1)])
-            term = make.term(f"rescale {fit.scheme}", (total, make.whole(fit.multiplier), make.whole(fit.shift)))
-            formula = make.sum(float(fit.zero), [(term, 1.0)])
-        for op, bound in (("fmax", fit.low), ("fmin", fit.high)):
-            formula = formula if bound is None else simplified(make, op, formula, make.whole(bound))
-        step = x.domain.step * abs(fit.multiplier) if fit.scheme == "affine" and fit.low is fit.high is None else 1
-        return Whole(formula, Domain(int(ends.min()), int(ends.max()), step or 1))
 
 
 def reader_of(dag: Dag, sums: Sums, make: Formulas, constants: Memory, dtype: np.dtype) -> Callable[[int], Formula]:
@@ -381,11 +302,3 @@ def reader_of(dag: Dag, sums: Sums, make: Formulas, constants: Memory, dtype: np
 
     floats.converted = converted
     return floats.formula if dtype.kind == "f" else partial(levels.stored, dtype=dtype)
-
-
-def _widened(domain: Domain) -> Domain:
-    """A large domain rounded up, so that a channel's elements share it whatever padding they meet."""
-    if domain.size <= ENUMERATED // 8:
-        return domain
-    reach = 1 << max(-domain.low, domain.high).bit_length()
-    return Domain(-reach, reach - 1) if reach > 1 << 16 else domain

@@ -1,0 +1,84 @@
+"""Ways in which compilers and runtimes spell ordinary layers."""
+
+import numpy as np
+import pytest
+import torch
+from loader_samples import LIBRARY, W1, W2, compile_c
+from torch import nn
+from torch.nn import functional
+from vendor_samples import INPUTS, library, loaded_answers, plain, recovers
+
+import btdsec
+from btdsec.graph.runtime import evaluate
+
+
+def numbers(array):
+    return ",".join(map(str, np.ravel(array)))
+
+
+def test_layers_that_are_called_through_a_table(tmp_path):
+    code = """typedef void (*Layer)(const float *, const float *, float *);
+    static struct { Layer run; int offset; } layers[] = {{first, 0}, {second, 126}}; static volatile int count = 2;
+    MODEL { float h[6]; EACH(n, count) layers[n].run(w + layers[n].offset, n ? h : x, n ? y : h); }"""
+    recovers(library(tmp_path, code), plain())
+
+
+def test_a_large_frame_is_probed_page_by_page(tmp_path):
+    code = "MODEL { float h[9000]; first(w, x, h + 8000); second(w + 126, h + 8000, y); }"
+    recovers(library(tmp_path, code, f"{LIBRARY['x86-64']} -fstack-clash-protection"), plain())
+
+
+def test_a_masked_store_writes_only_its_lanes(tmp_path):
+    code = """#include <immintrin.h>
+    MODEL { float h[6], z[8] = {0}; first(w, x, h); second(w + 126, h, z);
+        _mm256_maskstore_ps(y, _mm256_setr_epi32(-1, -1, -1, 0, 0, 0, 0, 0), _mm256_loadu_ps(z)); }"""
+    recovers(library(tmp_path, f"\n{code}", LIBRARY["avx2"]), plain())
+
+
+def test_an_activation_that_is_interpolated_from_a_table(tmp_path):
+    code = f"""static const float knots[] = {{{numbers(np.tanh(np.linspace(-4, 4, 65)).astype("f4"))}}};
+    MODEL {{
+        float h[6];
+        EACH(o, 6) {{
+            float s = 0; EACH(i, 21) s += w[21 * o + i] * x[i];
+            float at = fminf(fmaxf((s + 4) * 8, 0), 63.999f);
+            int k = at; h[o] = knots[k] + (at - k) * (knots[k + 1] - knots[k]);
+        }}
+        second(w + 126, h, y);
+    }}"""
+    path = library(tmp_path, code)
+    assert np.abs(loaded_answers(path) - np.tanh(INPUTS @ W1.T) @ W2.T).max() > 5e-4  # so a plain Tanh would not pass
+    recovers(path, loaded_answers(path))
+
+
+def test_a_pool_over_a_convolution_that_is_never_stored(tmp_path):
+    torch.manual_seed(0)
+    weight, x = torch.randn(4, 2, 3, 3), torch.randn(5, 2, 14, 14)
+    code = f"""#define EACH(i, n) for (int i = 0; i < (n); i++)
+    static const float w[] = {{{numbers(weight.numpy())}}};
+    void model(const float *x, float *y) {{
+        EACH(o, 4) EACH(r, 6) EACH(c, 6) {{
+            float top = -3e38f;
+            EACH(p, 2) EACH(q, 2) {{
+                float s = 0;
+                EACH(k, 2) EACH(i, 3) EACH(j, 3)
+                    s += w[o * 18 + k * 9 + i * 3 + j] * x[k * 196 + (2 * r + p + i) * 14 + 2 * c + q + j];
+                top = s > top ? s : top;
+            }}
+            *y++ = top;
+        }}
+    }}"""
+    expected = functional.max_pool2d(functional.conv2d(x, weight), 2).flatten(1)
+    with btdsec.decompile(compile_c(code, tmp_path / "model.so")) as recovered:
+        assert {"Conv", "MaxPool"} <= set(recovered.report["model"]["operators"])
+        got = evaluate(recovered.graph, [x.numpy().reshape(5, *recovered.input_shape[1:])])[0]
+    np.testing.assert_allclose(got.reshape(5, -1), expected, atol=1e-4)
+
+
+def test_a_build_for_a_fixed_batch(build):
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Conv2d(2, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(144, 3)).eval()
+    x = torch.randn(5, 2, 8, 8)
+    with btdsec.decompile(build(module, (4, 2, 8, 8))) as recovered:
+        assert recovered.module(x).detach().numpy() == pytest.approx(module(x).detach().numpy(), abs=1e-4)
+        assert recovered.binary(x.numpy()) == pytest.approx(module(x).detach().numpy(), abs=1e-4)

@@ -1,0 +1,45 @@
+"""Integer networks come back exact: `model.onnx` under onnxruntime's defaults gives the bytes that the C gives."""
+
+import numpy as np
+import onnxruntime
+import pytest
+from fixed_point import answers, source
+from loader_samples import FIRMWARE, LIBRARY, compile_c
+
+import btdsec
+from btdsec.tracer.errors import BtdsecError
+
+RESET = "int8_t x[72], y[5]; void reset(void) { for (;;) { model(x, y); *(volatile int *)0x40001000 = 1; } }"
+BUILDS = {
+    "gcc": LIBRARY["x86-64"],
+    "clang": "clang -shared -fPIC -march=haswell",
+    "aarch64": LIBRARY["aarch64"],
+    "thumb": f"{FIRMWARE} -fno-ipa-cp",
+}
+
+
+@pytest.mark.parametrize(
+    ("target", "body", "rounding", "dead"),
+    [
+        ("gcc", "residual", "double", True),
+        ("clang", "table", "single", False),
+        ("aarch64", "residual", "floor", False),
+        ("thumb", "table", "double", True),
+    ],
+)
+def test_every_bit_is_recovered(target, body, rounding, dead, tmp_path):
+    code, x = source(body, rounding, dead), np.random.default_rng(1).integers(-128, 128, (300, 72), dtype=np.int8)
+    path = compile_c(code + RESET * (target == "thumb"), tmp_path / "model", f"{BUILDS[target]} -s")
+    with btdsec.decompile(path, output_dir=tmp_path / "run") as recovered:
+        assert recovered.report["model"]["operators"]["QuantConv"] == 2
+    session = onnxruntime.InferenceSession(tmp_path / "run/model.onnx")
+    port = session.get_inputs()[0]
+    got = [session.run(None, {port.name: row.reshape(1, *port.shape[1:])})[0].ravel() for row in x]
+    expected = answers(code, tmp_path, x)
+    assert len(np.unique(expected)) > 20
+    np.testing.assert_array_equal(got, expected)
+
+
+def test_an_unknown_rounding_is_refused_with_accumulators(tmp_path):
+    with pytest.raises(BtdsecError, match="accumulator"):
+        btdsec.decompile(compile_c(source("table", "jammed"), tmp_path / "model.so"))
