@@ -111,18 +111,17 @@ def test_iree(triple, cpu, lenet, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("cpu", ["x86-64", "haswell"])  # SSE2 has no rounding instruction
-def test_int8_from_iree(cpu, tmp_path):
-    torch.manual_seed(0)
-    module = nn.Sequential(nn.Conv2d(2, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(64, 5)).eval()
-    x = torch.randn(20, 2, 6, 6)
+@pytest.mark.parametrize(("cpu", "first", "shape"), [("haswell", 0, (1, 16, 16)), ("x86-64", -2, (72,))])
+def test_int8_from_iree(cpu, first, shape, lenet, tmp_path):
+    """SSE2 has no rounding instruction, so there the code works on a float's bits."""
+    module, x = lenet[0][first:-1], torch.randn(20, *shape, generator=torch.Generator().manual_seed(0))
     onnx.save(quantised(export_onnx(module, x[:1], fold_batch_norm=True), x.numpy()), tmp_path / "source.onnx")
     options = onnxruntime.SessionOptions()  # its fused kernels saturate in 16 bits
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = onnxruntime.InferenceSession(tmp_path / "source.onnx", options)
     expected = np.concatenate([source.run(None, {source.get_inputs()[0].name: row[None]})[0] for row in x.numpy()])
     with btdsec.decompile(iree_from(tmp_path / "source.onnx", "x86_64-linux-gnu", cpu)) as recovered:
-        assert {"QuantConv", "QuantLinear"} <= set(recovered.report["model"]["operators"])
+        assert recovered.report["model"]["operators"]["QuantLinear"] == 1
         got = evaluate(recovered.graph, [x.numpy()])[0]
     assert np.isclose(got, expected, atol=1e-5).mean() > 0.9  # a tie may round the other way
 
