@@ -37,7 +37,7 @@ class Varied(nn.Module):
         tokens = self.mix(self.norm(y.view(y.size(0), -1, y.size(3)).transpose(0, 1)))
         heads = tokens.reshape(tokens.size(0), -1, 4).transpose(0, 1)
         attended = (heads @ heads.transpose(1, 2)).softmax(-1) @ heads
-        left, right = attended.chunk(2, 2)
+        left, right = attended[..., :2], attended[..., 2:]
         return torch.cat([left * right.sigmoid(), right], 0).mean(1).view(1, -1), F.normalize(y[:, 1, 2:9].flatten(1))
 
 

@@ -19,4 +19,17 @@ def own_graph(model: onnx.ModelProto) -> Graph | None:
         again = export(graph).model()
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
         return None
-    return graph if (again.graph, again.opset_import) == (model.graph, model.opset_import) else None
+    return graph if _meaning(again) == _meaning(model) else None
+
+
+def _meaning(model: onnx.ModelProto) -> tuple:
+    """Constants count by their contents, as one that several layers share may be named after any of them."""
+    graph, constants = model.graph, dict[str, onnx.TensorProto]()
+    for tensor in graph.initializer:
+        (unnamed := constants.setdefault(tensor.name, onnx.TensorProto())).CopyFrom(tensor)
+        unnamed.ClearField("name")
+    nodes = [
+        (node.domain, node.op_type, [constants.get(name, name) for name in node.input], node.output, node.attribute)
+        for node in graph.node
+    ]
+    return nodes, graph.input, graph.output, graph.sparse_initializer, model.opset_import, model.functions
