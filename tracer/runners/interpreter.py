@@ -62,6 +62,8 @@ class Interpreter:
 
     def tensors(self, inputs: Sequence[np.ndarray], wanted: Mapping[int | str, Buffer]) -> dict[int | str, np.ndarray]:
         """Any of the model's tensors, flat, by their keys in it."""
+        if not wanted:  # onnxruntime would take that for all outputs
+            return {}
         sizes = [buffer.size * buffer.dtype.itemsize for buffer in wanted.values()]
         data = self._evaluate(inputs, list(wanted), limits.TENSOR_MEMORY.check(sum(sizes)))
         if len(data) != sum(sizes):
