@@ -221,7 +221,8 @@ def _high(pair: Value) -> Value:
 
 def _spill(loaded: Node, stored: Value) -> Value:
     words = loaded.args if loaded.op == "join" else (loaded,)
-    if not words[0].args[1].memory.in_array(words[0].args[0]):
+    # A pointer is no element, even in a slot of the stack that holds an array at another time.
+    if not words[0].args[1].memory.in_array(words[0].args[0]) or DATA not in free(integer(stored)):
         return integer(stored)
     lower, *upper = (word.args[1].memory.fetched(*word.args) for word in words)
     return add(lower, upper[0], 1 << 32) if upper else lower
