@@ -66,8 +66,12 @@ BUILDS: dict[str, Callable[[int, Path], Path]] = {
 
 
 def edited(weights: Weights, rng: np.random.Generator) -> Weights:
-    """Every learned element moves by about a tenth. Indices, and what follows from a layer's geometry, stay."""
-    learned = (key for key, w in weights.items() if w.dtype.kind == "f" and ("." in key or key.startswith("constant")))
+    """Every learned element moves by about a tenth.
+
+    Indices and what follows from a layer's geometry stay. So do the ones of a normalisation that has no scale.
+    """
+    floats = (key for key, w in weights.items() if w.dtype.kind == "f" and (w != 1).any())
+    learned = (key for key in floats if "." in key or key.startswith("constant"))
     return weights | {key: (weights[key] * rng.normal(1, 0.1, weights[key].shape)).astype("f4") for key in learned}
 
 

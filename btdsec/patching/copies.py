@@ -11,6 +11,7 @@ import numpy as np
 from btdsec.binary import Binary
 from btdsec.tracer.errors import UnsupportedError
 from btdsec.tracer.formats.containers import rewritten
+from btdsec.tracer.formats.containers.archives import with_zip_checksums
 from btdsec.tracer.reader import map_file, outermost
 
 
@@ -31,6 +32,7 @@ class Copies:
     def save(self, folder: Path) -> tuple[Path, dict[str, Any]]:
         """Write the files side by side. Returns the binary's path, and the keywords with which it is loaded."""
         files = rewritten({file: data.tobytes() for file, data in self._contents.items()})
+        files = {file: with_zip_checksums(file, data) for file, data in files.items()}
         paths = list(dict.fromkeys([*self.originals, *(file.absolute() for file in files)]))
         if len({path.name for path in paths}) < len(paths):
             raise UnsupportedError("The binary and a companion have the same name. Rename one, and decompile again.")

@@ -4,6 +4,7 @@ import json
 import runpy
 import shutil
 import subprocess
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -206,6 +207,13 @@ def test_a_weight_that_the_code_also_uses_is_refused_by_name(tmp_path):
     with pytest.raises(btdsec.BtdsecError, match=r"^fc1\.weight cannot be written: .* also move fc2\.bias"):
         patched(path, lambda _: NEW, tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_an_iree_module_keeps_its_zip_checksums(tmp_path):
+    binary = round_trip.iree(28, tmp_path)
+    assert round_trip.round_trip(binary, 0)[0] == "returned"
+    assert zipfile.ZipFile(tmp_path / "changed/patched" / binary.name).testzip() is None
 
 
 def test_a_dll_and_its_checksum(tmp_path):

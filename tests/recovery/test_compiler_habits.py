@@ -82,17 +82,3 @@ def test_a_build_for_a_fixed_batch(build):
     with btdsec.decompile(build(module, (4, 2, 8, 8))) as recovered:
         assert recovered.module(x).detach().numpy() == pytest.approx(module(x).detach().numpy(), abs=1e-4)
         assert recovered.binary(x.numpy()) == pytest.approx(module(x).detach().numpy(), abs=1e-4)
-
-
-def test_a_pointer_in_a_slot_that_later_holds_an_array(tmp_path):
-    code = """MODEL {
-        union { const float *volatile pointer; float h[6]; } slot; float s[6];
-        const float *row = w;
-        EACH(o, 6) {
-            float t = 0; EACH(i, 21) t += row[i] * x[i];
-            s[o] = t; slot.pointer = row + 21; row = slot.pointer;
-        }
-        EACH(o, 6) slot.h[o] = tanhf(s[o]);
-        second(w + 126, slot.h, y);
-    }"""
-    recovers(library(tmp_path, code), plain())

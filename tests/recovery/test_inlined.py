@@ -13,6 +13,7 @@ import btdsec
 from btdsec.graph.ir import in_order
 from btdsec.tracer.errors import BtdsecError
 from btdsec.tracer.summary.formulas import unfolding
+from experiments import round_trip
 
 SHARED = "-shared -fPIC"
 COMPILERS = [
@@ -121,6 +122,11 @@ def test_a_loop_that_depends_on_the_data_is_refused(tmp_path):
     code = "void model(const float *x, float *y) { y[0] = x[0] + x[1]; while (y[0] * y[0] > 1e-3f) y[0] *= 0.5f; }"
     with pytest.raises(BtdsecError, match="depends on the data"):
         btdsec.decompile(library(code, tmp_path), entry="model")
+
+
+def test_reads_beside_a_local_array_that_padding_skips_are_no_arguments(tmp_path):
+    with btdsec.decompile(round_trip.BUILDS["aarch64"](38, tmp_path)) as recovered:
+        assert recovered.report["model"]["operators"]["Conv"] == 2
 
 
 def test_a_padded_copy_of_the_input_is_no_layer(tmp_path):

@@ -38,6 +38,7 @@ from btdsec.tracer.symbolic.memory import ENTRY_STACK, Memory
 from btdsec.tracer.symbolic.values import DATA, Node, free, integer, parts
 
 MAX_PASSES = 8  # each may open a path that shows more state
+STACK_ARGUMENTS = range(ENTRY_STACK, ENTRY_STACK + 0x100)
 MAX_TORN = 64  # loops
 MAX_DEPTH = 12_000  # frames. A fully unrolled sum is as deep as it is long; much more would overflow the C stack
 
@@ -173,10 +174,11 @@ class Summary:
     def account_for(self, outputs: Sequence[range]) -> None:
         """Refuse whatever reaches the outputs from neither the file, its set-up nor the call's own input."""
         reached, unknown = self._reached(outputs), self._image.unknown
-        if self._frame.unspecified is not None:
-            unknown += (
-                Unknown((range(ENTRY_STACK, ENTRY_STACK + 0x100),), missing_argument("an argument on the stack")),
-            )
+        # The bounds of a local array's reads may pass the frame's end where its padding is tested for.
+        if self._frame.unspecified is not None and any(
+            access.span.start in STACK_ARGUMENTS for access in self.graph.accesses(reached)
+        ):
+            unknown += (Unknown((STACK_ARGUMENTS,), missing_argument("an argument on the stack")),)
         spans = Spans(span for each in unknown for span in each.spans)
         read = origins.read_from_outside(self.graph, reached, spans)
         if refusal := origins.first_unknown(unknown, read[~Spans(self._inputs).holds(read)]):

@@ -77,7 +77,7 @@ def zip_parts(path: Path, data: np.ndarray) -> list[Part]:
 
 
 def _put_stored(info: zipfile.ZipInfo, central: int, container: bytearray, contents: bytes) -> None:
-    start = info.header_offset + LOCAL_SIZE + sum(struct.unpack_from("<2H", container, info.header_offset + 26))
+    start = _start_of(info, container)
     end = start + len(contents)
     container[start:end] = contents
     descriptor = end + 4 * (container[end : end + 4] == b"PK\x07\x08")
@@ -86,6 +86,24 @@ def _put_stored(info: zipfile.ZipInfo, central: int, container: bytearray, conte
         descriptor if info.flag_bits & HAS_DESCRIPTOR else info.header_offset + LOCAL_CRC,
     ):
         struct.pack_into("<I", container, place, zlib.crc32(contents))
+
+
+def with_zip_checksums(path: Path, contents: bytes) -> bytes:
+    """A file's new contents, mended if it is a zip that was changed in place, as an IREE module is."""
+    if not is_zip(contents[:4]):
+        return contents
+    mended = bytearray(contents)
+    with _reading(path):
+        archive = zipfile.ZipFile(io.BytesIO(contents))
+    for info, part in zip(archive.infolist(), zip_parts(path, np.frombuffer(contents, np.uint8)), strict=True):
+        start = _start_of(info, mended)
+        if part.put and zlib.crc32(stored := contents[start : start + info.file_size]) != info.CRC:
+            part.put(mended, stored)
+    return bytes(mended)
+
+
+def _start_of(info: zipfile.ZipInfo, container: bytearray) -> int:
+    return int(info.header_offset + LOCAL_SIZE + sum(struct.unpack_from("<2H", container, info.header_offset + 26)))
 
 
 def is_tar(head: bytes) -> bool:

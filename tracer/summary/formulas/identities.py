@@ -145,9 +145,12 @@ def _on_bits(make: Formulas, op: str, *args: Formula) -> Formula | None:
     if mask is not None and (simpler := _masked(make, op, x, mask)):
         return simpler
     for signed, other in (args, args[::-1]) if op in ("and", "or") else ():  # (x | ~sign) & max(x, y) orders the zeros
-        extreme = other.matches("fmax" if op == "and" else "fmin")
-        if extreme and (term := signed.matches("or" if op == "and" else "and")) and term.args[0] in extreme.args:
-            return other
+        kind, masking, bits = ("fmax", "or", WORD ^ SIGN) if op == "and" else ("fmin", "and", SIGN)
+        if (extreme := other.matches(kind)) and (term := signed.matches(masking)):
+            inner = term.args[0].matches(kind)
+            is_among = {*(inner.args if inner else term.args[:1])} <= {*extreme.args}
+            if is_among and (term.args[1].bits or 0) & WORD == bits:
+                return other
     choices = [cases for arg in args if (cases := _cases(make, arg))]
     for condition, a, b in choices:  # f(c ? a : b) = c ? f(a) : f(b), where that settles something
         if a.bits is not None or b.bits is not None or (mask is not None and op in ("zext", "sext")):
