@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import filecmp
 import itertools
+import math
 import subprocess
 import sys
 import tempfile
@@ -19,12 +20,23 @@ from safetensors.numpy import load_file
 
 import btdsec
 from btdsec.compiling import LEVELS, compile_library, export_onnx
+from btdsec.demos.digits_int8 import quantised
 from btdsec.graph.pytorch import lower
 from btdsec.patching.patcher import Patcher
 from experiments.c_networks import COMPILERS, random_network
 from experiments.networks import draw
 
 TOLERANCE = 1e-4  # of a tensor's largest element
+CORTEX_M7 = (
+    "arm-none-eabi-gcc -O2 -mcpu=cortex-m7 -mfloat-abi=hard -mfpu=fpv5-sp-d16 -fno-ipa-cp -fno-inline-functions "
+    "-fno-math-errno -nostartfiles --specs=nosys.specs "
+    "-Wl,-ereset,--section-start=.vectors=0x8000000,-Ttext=0x8000040,-Tdata=0x20000000"
+)
+RESET = """float input[INPUTS], output[OUTPUTS];
+void reset(void) { for (;;) { model(input, output); *(volatile int *)0x40001000 = 1; } }
+void hang(void) { for (;;); }
+__attribute__((section(".vectors"), used)) void *const vectors[16] = {(void *)0x20020000, reset, [2 ... 6] = hang};
+"""
 Weights = dict[str, np.ndarray]
 
 
@@ -36,6 +48,23 @@ def exported(seed: int, *, folded: bool = True) -> onnx.ModelProto:
 def tvm(level: str, seed: int, folder: Path) -> Path:
     source, cpu = exported(seed, folded=level != "unfused"), ("sse", "avx2")[seed % 2]
     return compile_library(source, folder / "model.so", level=level, cpu=cpu, seed=seed)
+
+
+def int8(seed: int, folder: Path) -> Path:
+    inputs = np.random.default_rng(seed).standard_normal((8, *draw(seed).inputs.shape[1:]), np.float32)
+    return compile_library(quantised(exported(seed), inputs), folder / "model.so", cpu=("sse", "avx2")[seed % 2])
+
+
+def flash(seed: int, folder: Path) -> Path:
+    """Intel HEX for a Cortex-M7."""
+    network = random_network(np.random.default_rng(seed))
+    network.storage = "static" if network.storage == "heap" else network.storage
+    start = RESET.replace("INPUTS", str(math.prod(network.shape))).replace("OUTPUTS", str(network.layers[-1].size))
+    command = [*CORTEX_M7.split(), "-xc", "-", "-o", str(folder / "elf"), "-lm"]
+    subprocess.run(command, input=network.source() + start, text=True, check=True)
+    sections = [f"-j{name}" for name in (".vectors", ".text", ".rodata")]
+    subprocess.run(["arm-none-eabi-objcopy", "-Oihex", *sections, folder / "elf", folder / "model.hex"], check=True)
+    return folder / "model.hex"
 
 
 def iree(seed: int, folder: Path) -> Path:
@@ -62,6 +91,8 @@ BUILDS: dict[str, Callable[[int, Path], Path]] = {
     "c": partial(in_c, COMPILERS, "model.so"),
     "aarch64": partial(in_c, ("aarch64-linux-gnu-gcc -O2",), "model.so"),
     "dll": partial(in_c, ("x86_64-w64-mingw32-gcc -O2",), "model.dll"),
+    "flash": flash,
+    "int8": int8,
 }
 
 
@@ -69,10 +100,23 @@ def edited(weights: Weights, rng: np.random.Generator) -> Weights:
     """Every learned element moves by about a tenth.
 
     Indices and what follows from a layer's geometry stay. So do the ones of a normalisation that has no scale.
+    In a quantised network, each 8-bit weight moves by a few levels, under the scales that it has.
     """
+    if narrow := [key for key, w in weights.items() if w.dtype == np.int8 and key.endswith(".weight")]:
+        moved = {key: weights[key] + rng.integers(-3, 4, weights[key].shape) for key in narrow}
+        return weights | {key: value.clip(-127, 127).astype(np.int8) for key, value in moved.items()}
     floats = (key for key, w in weights.items() if w.dtype.kind == "f" and (w != 1).any())
     learned = (key for key in floats if "." in key or key.startswith("constant"))
     return weights | {key: (weights[key] * rng.normal(1, 0.1, weights[key].shape)).astype("f4") for key in learned}
+
+
+def _real(weights: Weights, key: str) -> np.ndarray:
+    """A tensor's values. Where a row of levels has a common divisor, that may come back as a part of its scale."""
+    value = weights[key]
+    if value.dtype != np.int8 or not key.endswith(".weight"):
+        return value.astype(np.float64)
+    rows = value.reshape(len(value), -1).astype(np.int64)
+    return rows / np.gcd.reduce(rows, 1, keepdims=True).clip(1)
 
 
 def round_trip(binary: Path, seed: int) -> tuple[str, str]:
@@ -92,10 +136,11 @@ def round_trip(binary: Path, seed: int) -> tuple[str, str]:
     if not filecmp.cmp(binary, folder / "same" / binary.name, shallow=False):
         return "wrong", "unchanged weights gave another file"
     found = load_file(folder / "changed" / "model.safetensors")  # from decompiling the patched file
-    for key, value in wanted.items():
+    is_quantised = any(value.dtype == np.int8 for value in wanted.values())
+    for key, value in ((k, v) for k, v in wanted.items() if not (is_quantised and k.endswith(".scale"))):
         if key not in found or found[key].shape != value.shape:
             return "wrong", f"{key} did not come back"
-        if np.abs(found[key] - value).max() > TOLERANCE * np.abs(value).max():
+        if np.abs(_real(found, key) - _real(wanted, key)).max() > TOLERANCE * np.abs(_real(wanted, key)).max():
             return "wrong", f"{key} came back with other values"
     return "returned", f"{len(wanted)} tensors"
 

@@ -20,7 +20,7 @@ from btdsec.tracer.memory import PAGE, align, segment_at
 from btdsec.tracer.program import Isa, Segment
 from btdsec.tracer.reader import printable
 
-MAX_SEGMENTS = 96  # Windows' own limit
+MAX_SECTIONS = 96  # Windows' own limit, beside the headers
 SUPPORT_SIZE = PAGE
 
 
@@ -56,7 +56,7 @@ class Mapped:
     def __init__(self, path: Path, isa: Isa, base: int, segments: list[Segment]) -> None:
         self.path, self.isa, self.base = path, isa, base
         self.segments = sorted((each for each in segments if len(each.data)), key=lambda each: each.address)
-        if not 0 < len(self.segments) <= MAX_SEGMENTS:
+        if not 0 < len(self.segments) <= MAX_SECTIONS + 1:
             raise ValueError(f"it has {len(self.segments):,} segments to load")
         if any(a.end > b.address for a, b in zip(self.segments, self.segments[1:], strict=False)):
             raise ValueError("its segments overlap")

@@ -73,7 +73,9 @@ def load(path: Path, data: np.ndarray) -> Elf:
         stated = file.optional_header.imagebase
         fixed = file.header.characteristics & RELOCATIONS_STRIPPED
         start = stated if fixed else ARCHITECTURES["x86-64"].addresses.start + stated % (1 << 36)
-        mapped = Mapped(path, "x86-64", start - stated, [_section(data, start, each) for each in file.sections])
+        held = contents(data, 0, file.optional_header.sizeof_headers)  # MinGW's start-up code walks through them
+        headers = segment(start, len(held), held, writable=False, executable=False)
+        mapped = Mapped(path, "x86-64", start - stated, [headers, *[_section(data, start, s) for s in file.sections]])
         _relocate(mapped, file, start)
         _skip_stack_probes(mapped)
         symbols = _exports(file, start)

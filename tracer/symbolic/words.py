@@ -55,6 +55,8 @@ class _Field:
     def __call__(self, word: Any) -> Value:
         if isinstance(word, int):
             return word >> self.shift & ((1 << self.bits) - 1)
+        if _is(word, "field") and self.shift + self.bits <= word.args[2]:
+            return field(word.args[0], word.args[1] + self.shift, self.bits)
         if _is(word, "deposit"):
             rest, value, shift, bits = word.args
             if shift <= self.shift and self.shift + self.bits <= shift + bits:
@@ -66,6 +68,10 @@ class _Field:
 
 def field(word: Value, shift: int, bits: int) -> Value:
     """`bits` bits from bit `shift` on, zero-extended."""
+    if type(word) is Node and word.op == "phi" and isinstance(outer := word.args[1], Projection):
+        # Or a loop that carries halfwords would make fields of fields without end.
+        if isinstance(part := outer.function, _Field) and shift + bits <= part.bits:
+            return word.args[0].carried(Projection(_Field(part.shift + shift, bits), outer.sources))
     if type(word) is not Node or word.op not in ("deposit", "choice"):
         return project(_Field(shift, bits), word)
     # Branches that each fill one lane nest these two without end, and share what lies beneath.

@@ -149,7 +149,8 @@ class _Operators:
                 values[part] = self._value(part, values, inputs)
             own = np.array([np.broadcast_to(values.get(formula, np.nan), len(results)) for formula in formulas]).T
             theirs = results[:, self._found.layout.indices(offsets)]
-            signal = np.abs(theirs) + np.array([np.abs(row[np.abs(row) < 1e30]).mean() for row in results])[:, None]
+            ordinary = np.abs(results) < 1e30
+            signal = np.abs(theirs) + (np.abs(results).sum(1, where=ordinary) / ordinary.sum(1))[:, None]
             differs = (np.abs(own - theirs) > TOLERANCE * signal)[:count]
         return differs.sum(0) > (not ops.isdisjoint(ROUNDINGS))  # once, a tie may have been rounded the other way
 

@@ -14,7 +14,7 @@ from btdsec.tracer.isa.x86.forms import binary, halves, put, sources, unary
 from btdsec.tracer.isa.x86.operands import REGISTERS, X86Address, X86Register, X86Vector
 from btdsec.tracer.symbolic.machine import Machine
 from btdsec.tracer.symbolic.values import Node, Value, add, apply, sext, zext
-from btdsec.tracer.symbolic.words import choice, join
+from btdsec.tracer.symbolic.words import choice, deposit, join
 
 WIDTHS = {"b": 8, "w": 16, "d": 32, "q": 64}
 # Gathers and scatters, with the widths of an index and of a lane
@@ -190,9 +190,16 @@ def _extract(bits: int) -> Handler:
 
 
 def _extend(extend: Callable[[Value, int], Value], narrow: int, wide: int) -> Handler:
+    def widened(lane: Value) -> Value:
+        if extend is zext and narrow == 32:
+            return join(lane, 0)
+        # Branches that each fill one byte use this as a shuffle. As integers, their bytes could not be parted again.
+        is_pieced = extend is zext and narrow == 16 and isinstance(lane, Node) and lane.op == "choice"
+        return deposit(0, lane, 0, narrow) if is_pieced else extend(lane, narrow)
+
     def widen(m: Machine, i: Instruction) -> None:
         lanes = split(i.operands[1].words(m), narrow)[: i.operands[0].bits // wide]
-        put(m, i, pack([join(x, 0) if extend is zext and narrow == 32 else extend(x, narrow) for x in lanes], wide))
+        put(m, i, pack(list(map(widened, lanes)), wide))
 
     return widen
 

@@ -189,8 +189,8 @@ class Stages:
         return all(writer >= 0 and not self._data.varies(writer) for writer in writers)
 
     def _continues(self, first: list[_Span], second: list[_Span]) -> bool:
-        """The pieces of a concatenation may be of different levels. They adjoin, have one reader, and are unrelated."""
-        if max(span.stop for span in first) != second[0].start:
+        """The pieces of a concatenation may be of different levels. They meet, have one reader, and are unrelated."""
+        if max(span.stop for span in first) < second[0].start:
             return False
         a, b = ({span.store for span in run} for run in (first, second))
         if not set().union(*[self._readers[s] for s in a]) & set().union(*[self._readers[s] for s in b]):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
+from functools import cache
 from itertools import combinations
 from typing import Any
 
@@ -12,12 +13,28 @@ from btdsec.tracer.summary.formulas.formula import Formula, Term
 from btdsec.tracer.symbolic.arithmetic import COMPARISONS, REAL
 
 FUNCTIONS: dict[str, Any] = {**REAL, **COMPARISONS, "select": np.where, "shared": lambda x: x}
+MAX_DEGREE = 16  # of a polynomial that stands for a function; one of a far higher degree can be a spike
 _TESTS = (*COMPARISONS, "fmax", "fmin")
 
 
-def curve(terms: Iterable[tuple[Term, float]], x: Formula, grid: np.ndarray) -> np.ndarray:
-    """The sum of the terms, where `x` takes these values. It is NaN if they depend on anything else."""
-    return _evaluated(terms, x, grid)[0]
+def curve(
+    terms: Iterable[tuple[Term, float]], x: Formula, grid: np.ndarray, given: Mapping[Term, np.ndarray] | None = None
+) -> np.ndarray:
+    """The sum of the terms, where `x` takes these values. It is NaN if they depend on more than that and `given`."""
+    return _evaluated(terms, x, grid, given)[0]
+
+
+def degree(formula: Formula, variables: Collection[Term]) -> int:
+    """That of a polynomial. Any operation but a product has the highest degree among its operands."""
+
+    @cache
+    def of_term(term: Term) -> int:
+        return 1 if term in variables else (sum if term.op == "fmul" else max)(map(of_formula, term.args))
+
+    def of_formula(own: Formula) -> int:
+        return max([int(len(own.addresses) > 0), *[of_term(term) for term, _ in own.terms]])
+
+    return of_formula(formula)
 
 
 def parts_of(terms: Iterable[tuple[Term, float]], x: Formula) -> list[Term]:
@@ -35,10 +52,10 @@ def switches(terms: Iterable[tuple[Term, float]], x: Formula, grid: np.ndarray) 
 
 
 def _evaluated(
-    terms: Iterable[tuple[Term, float]], x: Formula, grid: np.ndarray
+    terms: Iterable[tuple[Term, float]], x: Formula, grid: np.ndarray, given: Mapping[Term, np.ndarray] | None = None
 ) -> tuple[np.ndarray, dict[Formula | Term, Any]]:
     """The curve, and the values of all its parts."""
-    done: dict[Formula | Term, Any] = {x: grid}
+    done: dict[Formula | Term, Any] = {x: grid, **(given or {})}
     if x.term is not None:
         done[x.term] = grid
 

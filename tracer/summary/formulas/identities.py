@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from btdsec.tracer.summary.formulas import approximations
 from btdsec.tracer.summary.formulas.exponentials import exponential
 from btdsec.tracer.summary.formulas.formula import Formula, Formulas
 from btdsec.tracer.symbolic.arithmetic import COMPARISONS, INTEGER, REAL, compute
@@ -38,7 +39,7 @@ def simplified(make: Formulas, op: str, *args: Formula) -> Formula:
 def idle_operand(op: str, args: list[Formula], result: Formula) -> Formula | None:
     """The operand that did not change this result: a test that chose nothing, or what a constant masks away."""
     if op == "select" and result in args[1:]:
-        return args[0]
+        return None if approximations.is_idle(args[0], result) else args[0]
     for value, mask in (args, args[::-1]) if op in ("and", "or") else ():
         if mask.bits is not None and mask.bits & WORD == (0 if op == "and" else WORD):
             return value
@@ -66,6 +67,8 @@ def _product(make: Formulas, op: str, a: Formula, b: Formula) -> Formula:
             return power
         if (quotient := y.matches("fdiv")) and quotient.args[1] is x:  # x (n / x) = n
             return quotient.args[0]
+        if quotient and (logarithm := approximations.cancelled(make, x, quotient)):
+            return logarithm
         if quotient and quotient.args[0].bits is not None:  # x (c / d) = c (x / d)
             return make.scaled(make.of("fdiv", x, quotient.args[1]), quotient.args[0].bias)
     return make.of(op, a, b)
@@ -130,7 +133,7 @@ def _select(make: Formulas, condition: Formula, a: Formula, b: Formula) -> Formu
         return a
     if (term := condition.matches("flt")) and {a, b} == set(term.args):  # p < q ? p : q = min(p, q)
         return _extreme(make, "fmin" if a is term.args[0] else "fmax", (a, b))
-    return make.of("select", condition, a, b)
+    return approximations.inlined(make, condition, a, b) or make.of("select", condition, a, b)
 
 
 def _is_float(formula: Formula) -> bool:
