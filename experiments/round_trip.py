@@ -51,7 +51,7 @@ def tvm(level: str, seed: int, folder: Path) -> Path:
 
 
 def int8(seed: int, folder: Path) -> Path:
-    inputs = np.random.default_rng(seed).standard_normal((8, *draw(seed).inputs.shape[1:]), np.float32)
+    inputs = draw(seed).inputs.numpy()
     return compile_library(quantised(exported(seed), inputs), folder / "model.so", cpu=("sse", "avx2")[seed % 2])
 
 

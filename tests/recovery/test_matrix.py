@@ -130,7 +130,7 @@ def test_int8_from_iree(cpu, first, shape, lenet, tmp_path):
 @pytest.mark.parametrize("cpu", ["haswell", "x86-64"])
 def test_functions_that_iree_inlines(cpu, tmp_path):
     torch.manual_seed(0)
-    steps = [nn.Linear(9, 16), nn.Tanh(), nn.Linear(16, 12), nn.Softplus(), nn.Linear(12, 5), nn.LogSoftmax(1)]
+    steps = [nn.Linear(9, 16), nn.Tanh(), nn.Linear(16, 40), nn.Softplus(), nn.Linear(40, 5), nn.LogSoftmax(1)]
     module, x = nn.Sequential(*steps), 3 * torch.randn(1, 9)
     path = iree(module, (x,), tmp_path, "x86_64-linux-gnu", cpu)
     assert_summarised(path, [x], module(x).detach(), {"Linear": 3, "Tanh": 1, "Softplus": 1})

@@ -77,8 +77,10 @@ def field(word: Value, shift: int, bits: int) -> Value:
     # Branches that each fill one lane nest these two without end, and share what lies beneath.
     known = word.fields = word.fields or {}
     if (shift, bits) not in known:
-        arms = word.op == "choice" and [field(arm, shift, bits) for arm in word.args[1:]]
-        known[shift, bits] = choice(word.args[0], *arms) if arms else _Field(shift, bits)(word)
+        arms = [field(arm, shift, bits) for arm in word.args[1:]] if word.op == "choice" else []
+        known[shift, bits] = found = choice(word.args[0], *arms) if arms else _Field(shift, bits)(word)
+        if arms and isinstance(found, Node) and found not in arms:  # a lane stays one value, however it is reached
+            found.fields = {(at, 8): field(word, shift + at, 8) for at in (0, 8) if bits == 16} | {(0, bits): found}
     return known[shift, bits]
 
 

@@ -94,7 +94,7 @@ class Audit:
         if ops & {"Equal", "Where"} and (rare := self._rare()):
             if "Equal" in ops and any(self._summary.wording.is_equality(node) for node in rare):
                 raise special_case(self._cases(rare))
-            cases = self._cases([node for node in rare if self._is_isolated(node)])
+            cases = self._cases([node for node in self._unexplained(rare) if self._is_isolated(node)])
             if cases and self._until is not None and not self.is_transcribed:
                 # No random input sets it off, so constants that were read from a sample would go unchecked.
                 if (written := self._transcribed()) is None:
@@ -230,7 +230,7 @@ class Audit:
                 case = {"address": summary.where(loop.address), "condition": summary.wording.condition(tests)}
                 return special_case([case | {"elements": "a whole loop"}])
         some = np.unique([0, len(self._addresses) // 2, *np.unique(variants.of_elements, return_index=True)[1][:FEW]])
-        rare = self._rare()
+        rare = self._unexplained(self._rare())
         return special_case(self._cases(rare)) if rare else self._unknown_origin(some) or self._patched()
 
     def _patched(self) -> BtdsecError | None:
@@ -280,6 +280,11 @@ class Audit:
             if share and (share < usual or all(self._is_isolated(self._by_motif[motif][0]) for motif in motifs)):
                 rare += nodes
         return rare
+
+    def _unexplained(self, tests: list[Node]) -> list[Node]:
+        """Without those that are like the tests of an inlined maths function which was recognised."""
+        constants, absorbed = self._summary.wording.constants, self._output.absorbed
+        return [node for node in tests if not (constants(node) and absorbed.issuperset(map(abs, constants(node))))]
 
     def _cases(self, tests: list[Node]) -> list[Case]:
         """One for each store that depends on some of the tests."""

@@ -76,7 +76,7 @@ class Output:
         bounds = (bound for region in regions for bound in (region.address, region.end))
         has_halves = any(region.placed.buffer.dtype == np.float16 for region in regions)
         make = Formulas(bounds, filter(None, (region.levels for region in regions)), has_halves=has_halves)
-        self._zero_points = make.zero_points
+        self._zero_points, self.absorbed = make.zero_points, make.absorbed
         self.silenced, canonical = make.silenced, (CanonicalActivations(make), CanonicalActivations(make))
 
         def query(expand: bool, offsets: np.ndarray, shallow: bool) -> list[Formula]:

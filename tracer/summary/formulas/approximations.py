@@ -15,7 +15,7 @@ from btdsec.tracer.summary.formulas.formula import Formula, Formulas, Term
 
 WORD = 0xFFFF_FFFF
 FRACTION, HALF, MANTISSA_BITS = 0x807F_FFFF, 0x3F00_0000, 23  # (bits & FRACTION) | HALF is frexp's, from 0.5 to 1
-TINY = 1e-37  # a logarithm's argument is first raised to the least normal number
+LEAST_NORMAL = 2.0**-126  # a logarithm's argument is first raised to it
 FRACTIONS, EXPONENTS = np.linspace(0.5, 1, 40), np.array([1, 60, 120, 126, 127, 128, 135, 200, 254])[:, None]
 SATURATED, NEAR_ZERO = 7, 1e-3  # beyond the first, tanh is 1 in float32; within the second, it is its argument
 TOLERANCE = 2e-6
@@ -95,7 +95,7 @@ def _operand(formula: Formula | None, op: str, bits: int) -> Formula | None:
 
 
 def _is_tiny(formula: Formula) -> bool:
-    return formula.bits is not None and 0 <= formula.bias < TINY
+    return formula.bits is not None and 0 <= formula.bias <= LEAST_NORMAL
 
 
 def _is_normal(term: Term) -> bool:
@@ -131,7 +131,10 @@ def _logarithm(make: Formulas, formula: Formula) -> Formula | None:
     exact = np.log(grid * 2.0 ** (EXPONENTS - 126))
     factor = float(f"{(values * exact).sum() / (exact * exact).sum():.6g}")
     fits = factor and np.allclose(values, factor * exact, TOLERANCE, 10 * TOLERANCE * abs(factor))
-    return make.scaled(make.of("log", x), factor) if fits else None
+    if not fits:
+        return None
+    make.absorbed.update([0, 1, LEAST_NORMAL, np.inf, bound.bias])
+    return make.scaled(make.of("log", x), factor)
 
 
 def _tanh(make: Formulas, test: Term, near: Formula, far: Formula) -> Formula | None:
@@ -150,7 +153,10 @@ def _tanh(make: Formulas, test: Term, near: Formula, far: Formula) -> Formula | 
     grid = np.linspace(-reach, reach, 161)
     above, below = (side.bias + curve(side.terms, clamped, grid) for side in quotient.args)
     has_no_pole = (below / below[len(grid) // 2] > 0.5).all()
-    return make.of("tanh", x) if has_no_pole and np.allclose(above / below, np.tanh(grid), 0, TOLERANCE) else None
+    if not has_no_pole or not np.allclose(above / below, np.tanh(grid), 0, TOLERANCE):
+        return None
+    make.absorbed.update([limit.bias, reach])
+    return make.of("tanh", x)
 
 
 def _reach(clamped: Formula, x: Formula) -> float | None:

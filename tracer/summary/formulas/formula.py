@@ -97,6 +97,7 @@ class Formulas:
         self.multiplied_out: dict[frozenset[Formula], dict[Formula, Formula]] = {}  # what `sharing` has rebuilt
         # Tests and functions that were computed and then had no effect. In another element they may have one.
         self.silenced: set[Term] = set()
+        self.absorbed: set[float] = set()  # the sizes of what a recognised logarithm or tanh compares against
         self._reads: dict[int, Formula] = {}
         self._known: dict[Hashable, Any] = {}
         self._kinds: dict[Hashable, int] = {frozenset(): CONSTANT_KIND}
