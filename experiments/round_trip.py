@@ -30,10 +30,23 @@ TOLERANCE = 1e-4  # of a tensor's largest element
 CORTEX_M7 = (
     "arm-none-eabi-gcc -O2 -mcpu=cortex-m7 -mfloat-abi=hard -mfpu=fpv5-sp-d16 -fno-ipa-cp -fno-inline-functions "
     "-fno-math-errno -nostartfiles --specs=nosys.specs "
-    "-Wl,-ereset,--section-start=.vectors=0x8000000,-Ttext=0x8000040,-Tdata=0x20000000"
+    "-Wl,-ereset"
 )
+MEMORY = """MEMORY { FLASH : ORIGIN = 0x8000000, LENGTH = 2M  RAM : ORIGIN = 0x20000000, LENGTH = 128K }
+SECTIONS {
+  .text : { KEEP(*(.vectors)) *(.text*) *(.rodata*) } > FLASH
+  .ARM.exidx : { *(.ARM.exidx*) } > FLASH
+  .data : ALIGN(8) { data_start = .; *(.data*) . = ALIGN(4); data_end = .; } > RAM AT > FLASH
+  .bss : { *(.bss*) *(COMMON) . = ALIGN(4); bss_end = .; } > RAM
+  data_image = LOADADDR(.data);
+}
+"""
 RESET = """float input[INPUTS], output[OUTPUTS];
-void reset(void) { for (;;) { model(input, output); *(volatile int *)0x40001000 = 1; } }
+extern int data_start[], data_end[], bss_end[], data_image[];
+void reset(void) {
+  for (volatile int *at = data_start; at < bss_end; at++) *at = at < data_end ? data_image[at - data_start] : 0;
+  for (;;) { model(input, output); *(volatile int *)0x40001000 = 1; }
+}
 void hang(void) { for (;;); }
 __attribute__((section(".vectors"), used)) void *const vectors[16] = {(void *)0x20020000, reset, [2 ... 6] = hang};
 """
@@ -51,8 +64,8 @@ def tvm(level: str, seed: int, folder: Path) -> Path:
 
 
 def int8(seed: int, folder: Path) -> Path:
-    inputs = draw(seed).inputs.numpy()
-    return compile_library(quantised(exported(seed), inputs), folder / "model.so", cpu=("sse", "avx2")[seed % 2])
+    source = quantised(exported(seed), draw(seed).inputs.numpy())
+    return compile_library(source, folder / "model.so", cpu=("sse", "avx2")[seed % 2])
 
 
 def flash(seed: int, folder: Path) -> Path:
@@ -60,10 +73,10 @@ def flash(seed: int, folder: Path) -> Path:
     network = random_network(np.random.default_rng(seed))
     network.storage = "static" if network.storage == "heap" else network.storage
     start = RESET.replace("INPUTS", str(math.prod(network.shape))).replace("OUTPUTS", str(network.layers[-1].size))
-    command = [*CORTEX_M7.split(), "-xc", "-", "-o", str(folder / "elf"), "-lm"]
+    (folder / "link.ld").write_text(MEMORY)
+    command = [*CORTEX_M7.split(), f"-T{folder / 'link.ld'}", "-xc", "-", "-o", str(folder / "elf"), "-lm"]
     subprocess.run(command, input=network.source() + start, text=True, check=True)
-    sections = [f"-j{name}" for name in (".vectors", ".text", ".rodata")]
-    subprocess.run(["arm-none-eabi-objcopy", "-Oihex", *sections, folder / "elf", folder / "model.hex"], check=True)
+    subprocess.run(["arm-none-eabi-objcopy", "-Oihex", folder / "elf", folder / "model.hex"], check=True)
     return folder / "model.hex"
 
 

@@ -69,8 +69,8 @@ class _Field:
 def field(word: Value, shift: int, bits: int) -> Value:
     """`bits` bits from bit `shift` on, zero-extended."""
     if type(word) is Node and word.op == "phi" and isinstance(outer := word.args[1], Projection):
-        # Or a loop that carries halfwords would make fields of fields without end.
-        if isinstance(part := outer.function, _Field) and shift + bits <= part.bits:
+        part = outer.function  # A loop that carries halfwords would otherwise make fields of fields without end.
+        if isinstance(part, _Field) and shift + bits <= part.bits:
             return word.args[0].carried(Projection(_Field(part.shift + shift, bits), outer.sources))
     if type(word) is not Node or word.op not in ("deposit", "choice"):
         return project(_Field(shift, bits), word)

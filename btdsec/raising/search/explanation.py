@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -45,7 +46,7 @@ class _Awkwardness(NamedTuple):
 
     gathers: int
     sparse_weights: int  # under a wrong shape, a small kernel may still fit as a larger one with holes
-    lopsided: int  # a map with half the channels and twice the width fits as a convolution that is transposed one way
+    contrived: int  # transposed convolutions that stand for something plainer
     transposes: int
 
 
@@ -55,10 +56,17 @@ def _awkwardness(tensor: Tensor, known: Iterable[Tensor]) -> _Awkwardness:
     # Zeros that the binary stores, as a pruned or quantised layer has many, are no holes.
     sparse = sum(own.value.size for own in weights if not own.stored and (own.value.flat[:4096] == 0).mean() > SPARSE)
     ops = [step.op for step in steps]
-    lopsided = sum(step.op == "ConvTranspose" and len({*step.attrs["strides"]}) > 1 for step in steps)
+    contrived = sum(step.op == "ConvTranspose" and _is_contrived(step) for step in steps)
     # A gather that only puts constant channels back among the others is the same under any shape.
     gathers = sum(step.op == "Gather" and step.inputs[0].op != "Pad" for step in steps)
-    return _Awkwardness(gathers, sparse, lopsided, ops.count("Transpose"))
+    return _Awkwardness(gathers, sparse, contrived, ops.count("Transpose"))
+
+
+def _is_contrived(transposed: Tensor) -> bool:
+    """A map with half the channels and twice the width fits as one that is strided one way. So does any dense layer."""
+    source, weights = (math.prod(each.shape) for each in transposed.inputs[:2])
+    shares_nothing = source > transposed.inputs[0].shape[1] and weights >= source * math.prod(transposed.shape)
+    return shares_nothing or len({*transposed.attrs["strides"]}) > 1
 
 
 class Output:
@@ -108,7 +116,7 @@ class Output:
                     found.append((awkwardness, Explanation(tensor, layout, regions)))
                     if not any(awkwardness):
                         break
-                if any(not (signs.gathers or signs.sparse_weights or signs.lopsided) for signs, _ in found):
+                if any(not (signs.gathers or signs.sparse_weights or signs.contrived) for signs, _ in found):
                     break
             if found:
                 return min(found, key=lambda entry: entry[0])[1]
