@@ -155,6 +155,7 @@ def _verify(raised: Raised, network: Graph, observer: Observer, program: Program
         return Verification(raised.kernels, checks, (), runner.name, not program.shows_tensors)
     observations = observer.results(raised.graph) + observer.on_constants(raised.compared)
     whole = check_whole(raised, network, observations)
+    size = caveats.of_size(network, raised.stored, is_half=raised.is_half)
     return Verification(
         raised.kernels,
         check_kernels(raised, observations),
@@ -162,7 +163,7 @@ def _verify(raised: Raised, network: Graph, observer: Observer, program: Program
         runner.name,
         not program.shows_tensors,
         constant=answers_alike(observations),
-        caveats=(*raised.caveats, *caveats.of_size(network, raised.stored), *caveats.of_supplied(program.image)),
+        caveats=(*raised.caveats, *size, *caveats.of_supplied(program.image)),
     )
 
 

@@ -31,6 +31,11 @@ class Raised:
     compared: frozenset[float] = frozenset()  # the constants that its code compares data against
     stored: tuple[tuple[Path, range], ...] = ()  # the bytes that hold its constants
 
+    @property
+    def is_half(self) -> bool:
+        """Whether some kernel writes float16."""
+        return any(placed.buffer.dtype == "float16" for kernel in self.kernels for placed in kernel.outputs)
+
 
 def refusal_of(error: Exception) -> SpecialCaseError | StateError | None:
     return error if isinstance(error, SpecialCaseError | StateError) else None

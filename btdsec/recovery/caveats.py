@@ -46,10 +46,11 @@ def of_supplied(image: Image) -> list[str]:
     return [sentence] if image.supplied else []
 
 
-def of_size(network: Graph, stored: Sequence[Extent]) -> list[str]:
+def of_size(network: Graph, stored: Sequence[Extent], *, is_half: bool = False) -> list[str]:
     """A right answer from too large a model is not yet the vendor's architecture."""
     held = sum(len(span) for _, span in stored)
     weights = sum(t.value.nbytes for t in in_order(network.outputs) if is_constant(t) and t.dtype.kind == "f")
+    weights //= 1 + is_half
     sentence = (
         f"The model's weights take {weights:,} bytes, where {held:,} were read from the files. "
         "Unless the binary computes the others, some layer came back larger than it was written."

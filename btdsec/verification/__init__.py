@@ -121,8 +121,7 @@ def answers_alike(observations: Sequence[Observation]) -> bool:
 
 def check_whole(raised: Raised, network: Graph, observations: Sequence[Observation]) -> Differences:
     """The finished network against the binary, with what the binary's own arithmetic excuses."""
-    is_half = any(placed.buffer.dtype == np.float16 for kernel in raised.kernels for placed in kernel.outputs)
-    differences = check_network(network, observations, half_steps=_steps(raised.graph) * is_half)
+    differences = check_network(network, observations, half_steps=_steps(raised.graph) * raised.is_half)
     return _with_ties(without_overflows(differences, raised.graph, observations), raised.graph, observations)
 
 
@@ -219,7 +218,14 @@ def _check_kernel(cut: Cut, observations: Sequence[Observation]) -> Iterator[Dif
             if ties and not np.array_equal(actual, expected):
                 actual = np.where(np.abs(actual - expected) <= 1.001 * ties.spread(inputs)[index], expected, actual)
             noise = partial(sensitivity, session, inputs, index)
-            yield compare(observation.name, expected, actual, noise, half_steps=is_half and _steps(cut.graph))
+            steps, summed = (_steps(cut.graph), _size_of_sums(cut.graph, inputs)) if is_half else (0, 0)
+            yield compare(observation.name, expected, actual, noise, half_steps=steps, summed=summed)
+
+
+def _size_of_sums(graph: Graph, inputs: Sequence[np.ndarray]) -> float:
+    sums = tuple(tensor for tensor in in_order(graph.outputs, graph.inputs) if tensor.op in PRODUCTS)
+    sizes = [float(np.abs(y).mean()) for y in evaluate(Graph(graph.inputs, sums), inputs)] if sums else []
+    return max(filter(math.isfinite, sizes), default=0)
 
 
 def _covers(observation: Observation, cut: Cut) -> bool:

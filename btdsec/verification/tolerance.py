@@ -46,10 +46,12 @@ def compare(
     baseline: np.ndarray | None = None,
     *,
     half_steps: int = 0,
+    summed: float = 0,
 ) -> Difference:
     """The signal is the distance of `expected` from `baseline`. Where `expected` overflowed, nothing is compared.
 
-    `half_steps` is the number of roundings to float16 behind one element.
+    `half_steps` is the number of roundings to float16 behind one element. `summed` is the mean size of the sums that
+    were rounded, which an activation may have cut to far less.
     """
     expected, actual = expected.ravel(), actual.ravel()
     if expected.dtype.kind != "f":
@@ -70,7 +72,8 @@ def compare(
         return Difference(name, 0, 0, True, 0)
     error, signal, size = np.abs(actual - expected), np.abs(signal), np.abs(expected)
     scale = signal + np.float32(signal.mean(dtype=np.float64) + _FLOOR)
-    excess = float((error - TOLERANCE * scale - rounding * (size + np.float32(size.mean(dtype=np.float64)))).max())
+    usual = max(size.mean(dtype=np.float64), summed)
+    excess = float((error - TOLERANCE * scale - rounding * (size + np.float32(usual))).max())
     passed = excess <= _FLOOR or excess <= _JITTER_MARGIN * noise()
     return Difference(name, float(error.max()), float((error / scale).max()), passed, expected.size)
 

@@ -99,7 +99,9 @@ class Loop:
     def at_exit(self, value: Value) -> Value | None:
         if (copied := self._restored(value)) is not None:
             return copied
-        value = self.closed(integer(value))
+        if _sums_products(value := integer(value)):
+            return None
+        value = self.closed(value)
         if DATA in free(value):
             return None
         return substitute(value, {self.counter: self.last}) if self.counter in free(value) else value
@@ -135,6 +137,9 @@ class Loop:
     def _solve(self, phi: Node) -> None:
         if (copied := self._restored(phi)) is not None:
             self._closed[phi] = copied
+            return
+        if _sums_products(integer(self.following(phi))):
+            self._closed[phi] = Node("opaque", phi)
             return
         reach = self._reach(phi)
         is_fixed = phi in reach and isinstance(start := integer(phi.args[2]), int)
@@ -175,6 +180,11 @@ class Loop:
         ]
         system = _rebuild("system", [numeric.Steps(), fresh[self.counter], *[cell for row in rows for cell in row]])
         return interned("recurrence", self.counter, system)
+
+
+def _sums_products(value: Value) -> bool:
+    """Whether it adds up weighted data. That has no closed form, and a search for one would visit every lane."""
+    return isinstance(value, Linear) and any(node.op == "mul" and DATA in node.free for node, _ in value.terms)
 
 
 def _last_iteration(counter: Node, repeats: Value) -> Value:

@@ -26,6 +26,17 @@ class _Condition:
         return flags.args[0](self.name) if isinstance(flags, Node) and flags.op == "flags" else Node("undefined")
 
 
+def lanes_of(address: Value, size: int) -> range | None:
+    """The bytes of a spilled vector, if the address is that of its lane with a masked index."""
+    if not isinstance(address, Linear) or len(address.terms) != 1 or address.const not in STACK:
+        return None
+    ((index, factor),) = address.terms
+    while index.op == "zext" and isinstance(index.args[0], Node):
+        index = index.args[0]
+    is_masked = index.op == "and" and factor == size and index.args[1] in (1, 3, 7, 15, 31, 63)
+    return range(address.const, address.const + size * (index.args[1] + 1)) if is_masked else None
+
+
 class Machine:
     """Stack words at known addresses are tracked like registers, under their addresses, since spills go there.
 
@@ -50,6 +61,7 @@ class Machine:
         self.wide_loads: list[Node] = []  # the upper words of the 64-bit loads that were not tracked
         self.paired: set[int] = set()  # the words that it has written as halves of 64 bits
         self._stored: set[int] = set()  # the words at known addresses that it has written so far
+        self._indexed: set[int] = set()  # those of spilled vectors in which a lane has been stored since
         self._heap = HEAP.start
         self._demanded = Demanded()
 
@@ -94,7 +106,7 @@ class Machine:
         if slot is None:
             self.wide_loads += parts[1:]
             return loaded
-        if (self.at, slot) in self._stale:
+        if (self.at, slot) in self._stale or slot & -4 in self._indexed:
             for part in parts:
                 part.reading = fetched(*part.args)
             return loaded
@@ -124,6 +136,9 @@ class Machine:
         if slot is not None:
             self._stored.add(word := slot & -4)
             self.state[word] = value if size == 4 else deposit(self.state[word], value, 8 * (slot & 3), 8 * size)
+            self._indexed.difference_update([word] * (size == 4))
+        elif vector := lanes_of(address, size):
+            self._indexed.update(vector[::4])
         self.stores.append(Store(self._site(), self.guard, address, size, value, self.at))
 
     def load_words(self, address: Value, count: int) -> list[Value]:

@@ -232,7 +232,7 @@ def _deposit(word: Value, value: Value, shift: int, bits: int) -> Value:
     return apply("or", apply("and", word, wrap(~(((1 << bits) - 1) << shift))), apply("shl", zext(value, bits), shift))
 
 
-def _is_literal(value: Value) -> bool:
+def is_literal(value: Value) -> bool:
     """Whether a word is an immediate or lies in read-only memory, as far as can be told without reading it."""
     if type(value) is not Node:
         return isinstance(value, int)
@@ -240,12 +240,12 @@ def _is_literal(value: Value) -> bool:
         address, site, _ = value.args
         segment = site.memory.segment(address & site.memory.mask) if isinstance(address, int) else None
         return segment is not None and not segment.writable
-    return value.op in ("spill", "bitwise", "join") and all(map(_is_literal, value.args[value.op != "join" :]))
+    return value.op in ("spill", "bitwise", "join") and all(map(is_literal, value.args[value.op != "join" :]))
 
 
 def _compared(op: str, a: Value, b: Value) -> Value | None:
     """A kernel that serves every layer tests its float parameters, and those tests are no branches on the data."""
-    numbers = [integer(a), integer(b)] if _is_literal(a) and _is_literal(b) else [None]
+    numbers = [integer(a), integer(b)] if is_literal(a) and is_literal(b) else [None]
     return int(compute(op, *numbers)) if all(isinstance(number, int) for number in numbers) else None
 
 

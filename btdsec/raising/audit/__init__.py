@@ -161,8 +161,8 @@ class Audit:
             if len(self._addresses) > LARGE:
                 raise self._cause() or LimitError(f"a test in it has an effect on few of over {LARGE:,} elements")
             return self._all
-        variants = self._variants.of_elements
-        return witnesses.chosen(variants, found.layout) if np.ptp(variants) else NO_ADDRESSES
+        variants, terms = self._variants.of_elements, self._output.readings[0].longest
+        return witnesses.chosen(variants, found.layout, terms) if np.ptp(variants) else NO_ADDRESSES
 
     def _disagreeing(self, found: Explanation, offsets: np.ndarray) -> np.ndarray:
         for elements in self._output.readings:

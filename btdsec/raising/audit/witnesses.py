@@ -35,17 +35,25 @@ PIECEWISE_LINEAR = frozenset([*COMPARISONS, *EXTREMES, "select", "fabs", "shared
 # Of the random inputs. The larger ones would leave a smooth function ill-conditioned, and are used only without one.
 SCALES, LARGE_SCALES = (1, 1, 1, 0.2), (30, 30, 1000)
 TOLERANCE = 2e-3  # of the signal
+MAX_TERMS = 1 << 15  # in the formulas of all boxes
 BATCH = 256  # elements whose formulas are asked for at once
 
 
-def chosen(variants: np.ndarray, layout: Layout) -> np.ndarray:
-    """An offset for each box of elements of one variant. Slices along an axis that look alike belong to one box."""
+def chosen(variants: np.ndarray, layout: Layout, terms: int) -> np.ndarray:
+    """An offset for each box of elements of one variant. Slices along an axis that look alike belong to one box.
+
+    Where each element has many `terms`, there is one for each variant and one in each of those slices.
+    """
     offsets = layout.offsets(np.arange(layout.size)).reshape(layout.shape)
     for axis in range(offsets.ndim):
         slices = np.moveaxis(variants[offsets], axis, 0)
         last = {row.tobytes(): index for index, row in enumerate(slices)}
         offsets = offsets.take(sorted(last.values()), axis)
-    if offsets.size > BATCH:  # irregular: the first and the last of each variant
+    if offsets.size * terms > MAX_TERMS:
+        diagonal = offsets[tuple(np.arange(max(offsets.shape)) % length for length in offsets.shape)]
+        offsets = np.append(diagonal, offsets.ravel()[np.unique(variants[offsets], return_index=True)[1]])
+        offsets = offsets[np.unique(variants[offsets], return_index=True)[1]] if len(offsets) > BATCH else offsets
+    elif offsets.size > BATCH:  # irregular: the first and the last of each variant
         own = variants[offsets := offsets.ravel()]
         ends = [np.unique(own, return_index=True)[1], len(own) - 1 - np.unique(own[::-1], return_index=True)[1]]
         offsets = offsets[np.concatenate([*ends, np.linspace(0, len(own) - 1, BATCH // 4, dtype=int)])]

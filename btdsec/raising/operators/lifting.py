@@ -76,11 +76,11 @@ class Lifter:
             for r in regions
         ]
         parts = [self._reduction(reduction) for reduction in sorted(reads, key=lambda r: -r.sample.counts[0])]
-        kinds = dict.fromkeys(term.kind for term, _ in first.terms)
+        biases, kinds = quantisation.biases(sampled, zeros, parts), dict.fromkeys(t.kind for t, _ in first.terms)
         parts += _widest_first(
             partial(self._group, "Sum"), [sampled.map(partial(_terms_of_kind, kind)) for kind in kinds]
         )
-        return parts, sampled.map(partial(quantisation.bias_beside, zeros=zeros))
+        return parts, biases
 
     def _sum(self, sampled: Sampled[Formula]) -> Tensor:
         parts, biases = self._addends(sampled)

@@ -11,7 +11,8 @@ from btdsec.raising.sampling.sampled_tensor import Sampled, centre, flat
 from btdsec.tracer.summary.formulas.formula import Formula
 
 LONG_SUM = 48  # weighted terms; beyond this, most samples are taken without their sums' earlier iterations
-TERMS_AT_ONCE = 1 << 18
+LONG_SUM_OF_LEVELS = 256  # there it saves less, since the zero point has to be found from whole sums
+TERMS_AT_ONCE = 1 << 17
 DEAR = 100  # operands in one element's formula; beyond this, the lines of samples are thinned
 Query = Callable[[np.ndarray, bool], list[Formula]]  # (offsets in the buffer, shallow)
 
@@ -25,20 +26,24 @@ def _weighted_terms(formula: Formula, seen: set[Formula]) -> int:
     return max([own, *[_weighted_terms(arg, seen) for term, _ in formula.terms for arg in term.args]])
 
 
-def _operations(formula: Formula) -> int:
-    """The non-linear terms and their operands, each of which is an object to build. Weighted reads are not."""
+def _operands(formula: Formula) -> set[Formula]:
+    """Those of the non-linear terms, each of which is an object to build. Weighted reads are not."""
     seen, todo = {formula}, [formula]
     while todo:
         new = {arg for term, _ in todo.pop().terms for arg in term.args} - seen
         seen |= new
         todo += new
-    return len(seen)
+    return seen
+
+
+def _is_fitted(formula: Formula) -> bool:
+    """Whether a step in it was fitted to the values of a sum, which a part of that sum does not reach."""
+    return any(term.op.startswith(("rescale", "lookup")) for own in _operands(formula) for term, _ in own.terms)
 
 
 class Elements:
-    def __init__(self, query: Query, *, always_deep: bool = False) -> None:
-        """Sums of levels need all their terms: a compiler takes the zero point's share of each into the bias."""
-        self._query, self._always_deep = query, always_deep
+    def __init__(self, query: Query, long_sum: float = LONG_SUM) -> None:
+        self._query, self._long_sum = query, long_sum
         self._deep: dict[int, Formula] = {}
         self._shallow: dict[int, Formula] = {}
         self.longest = 0
@@ -57,11 +62,12 @@ class Elements:
         return [answers[offset] for offset in offsets]
 
     def at(self, offsets: list[int], deep: bool) -> list[Formula]:
-        if deep or self._always_deep or not self._long_kinds:
+        if deep or not self._long_kinds:
             formulas = self._ask(self._deep, offsets)
             if len(offsets) == 1 and (length := _weighted_terms(formulas[0], set())) > LONG_SUM:
-                self._long_kinds.add(formulas[0].kind)
                 self.longest = max(self.longest, length)
+                if length > self._long_sum and not _is_fitted(formulas[0]):
+                    self._long_kinds.add(formulas[0].kind)
             return formulas
         # An element whose last terms all meet padding has to be read in full.
         quick = dict(zip(offsets, self._ask(self._shallow, offsets), strict=True))
@@ -74,4 +80,4 @@ class Elements:
             return self.at(layout.offsets(flat(points, layout.shape)).tolist(), deep)
 
         (base,) = fetch(centre(layout.shape)[None], True)
-        return Sampled.of(layout.shape, fetch, thin=_operations(base) > DEAR)
+        return Sampled.of(layout.shape, fetch, thin=len(_operands(base)) > DEAR)

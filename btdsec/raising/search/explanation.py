@@ -16,7 +16,7 @@ from btdsec.raising.layouts.layout import Layout
 from btdsec.raising.operators.lifting import Lifter
 from btdsec.raising.operators.views import expanded
 from btdsec.raising.sampling.canonical_activations import CanonicalActivations
-from btdsec.raising.sampling.elements import Elements
+from btdsec.raising.sampling.elements import LONG_SUM, LONG_SUM_OF_LEVELS, Elements
 from btdsec.raising.sampling.sampled_tensor import Mismatch, require
 from btdsec.raising.sampling.scope import Region, Scope
 from btdsec.tracer.summary.formulas.formula import Formula, Formulas
@@ -92,7 +92,8 @@ class Output:
             return [canonical[expand](formula) for formula in formulas]
 
         # Winograd's transforms and interpolations share partial sums, and show their pattern only multiplied out.
-        self.readings = [Elements(partial(query, expand), always_deep=bool(make.levels)) for expand in (False, True)]
+        long_sums = (LONG_SUM_OF_LEVELS, math.inf) if make.levels else (LONG_SUM, LONG_SUM)
+        self.readings = [Elements(partial(query, expand), long_sums[expand]) for expand in (False, True)]
 
     def lifted(self, elements: Elements, regions: tuple[Region, ...], layout: Layout) -> Tensor:
         tensor = Lifter(Scope(regions, self.constants, self._zero_points)).formula(elements.sampled(layout))

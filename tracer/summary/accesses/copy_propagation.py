@@ -10,7 +10,7 @@ from btdsec.tracer.summary.accesses.functions import Simplifier
 from btdsec.tracer.summary.accesses.idioms import as_clamp, as_relu, as_rounding
 from btdsec.tracer.summary.accesses.reaching_stores import ReachingStores
 from btdsec.tracer.symbolic.numeric import evaluate
-from btdsec.tracer.symbolic.values import Node, Value, add, free, integer
+from btdsec.tracer.symbolic.values import Linear, Node, Value, add, free, integer
 from btdsec.tracer.symbolic.words import choice, field, high, project
 
 _PASSING = frozenset(
@@ -122,14 +122,19 @@ class CopyPropagation:
         """Whether what a loop carries is added to in each iteration."""
         if phi not in self._accumulators:
             loop = phi.args[0]
-            seen, todo = set(), [loop.following(phi)]
-            while todo and phi not in seen:
+            seen, todo, adds = set(), [loop.following(phi)], False
+            while todo and not (adds and phi in seen):
                 node = self(todo.pop())
-                if type(node) is Node and node not in seen:
+                adds |= type(node) is Linear or (type(node) is Node and node.op in ("fadd", "fsub"))
+                if type(node) is Linear:
+                    todo += [term for term, factor in node.terms if factor == 1]
+                elif type(node) is Node and node not in seen:
                     seen.add(node)
                     if node.op == "phi" and loop in node.args[0].nest:
                         todo += [node.args[2], node.args[0].following(node)]
                     elif node.op in ("fadd", "fsub", "choice", "exit"):
                         todo += node.args[-2:]
-            self._accumulators[phi] = phi in seen
+                    elif node.op in ("zext", "sext") and node.args[1] >= 32:
+                        todo.append(node.args[0])
+            self._accumulators[phi] = adds and phi in seen
         return self._accumulators[phi]

@@ -132,7 +132,15 @@ class Dataflow:
         """Whether a layer on bytes keeps wider integers there for itself: its input as int16, or its sums as int32."""
         if size == 2:
             return self._inputs[0].step == 1 and not self.holds_floats(store)
-        return size == WORD and self._holds_sums(store)
+        return (size == WORD or self._is_running_sum(store)) and self._holds_sums(store)
+
+    def _is_running_sum(self, store: int) -> bool:
+        """Then a byte of it can only be junk, in a lane that is about to be filled."""
+        value = self._plain(self.writers.stores[store].value)
+        while type(value) is Node and value.op == "exit":
+            value = self._plain(value.args[1])
+        carried = (self._plain(term) for term, _ in value.terms) if isinstance(value, Linear) else ()
+        return any(type(term) is Node and term.op == "phi" and self._plain.accumulates(term) for term in carried)
 
     def _holds_sums(self, store: int) -> bool:
         if store not in self._sums:

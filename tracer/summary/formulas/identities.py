@@ -6,7 +6,7 @@ import numpy as np
 
 from btdsec.tracer.summary.formulas import approximations
 from btdsec.tracer.summary.formulas.exponentials import exponential
-from btdsec.tracer.summary.formulas.formula import Formula, Formulas
+from btdsec.tracer.summary.formulas.formula import FEW, Formula, Formulas
 from btdsec.tracer.symbolic.arithmetic import COMPARISONS, INTEGER, REAL, compute
 
 WORD, SIGN = 0xFFFF_FFFF, 0x8000_0000
@@ -133,7 +133,36 @@ def _select(make: Formulas, condition: Formula, a: Formula, b: Formula) -> Formu
         return a
     if (term := condition.matches("flt")) and {a, b} == set(term.args):  # p < q ? p : q = min(p, q)
         return _extreme(make, "fmin" if a is term.args[0] else "fmax", (a, b))
-    return approximations.inlined(make, condition, a, b) or make.of("select", condition, a, b)
+    found = approximations.inlined(make, condition, a, b) or _unthreaded(make, condition, a, b)
+    return found or make.of("select", condition, a, b)
+
+
+def _unthreaded(make: Formulas, condition: Formula, a: Formula, b: Formula) -> Formula | None:
+    """c < x ? f(x) : f(c) = f(max(x, c)). A compiler may carry what follows a clamp into both of its branches."""
+    test = condition.matches("flt")
+    if test is None or (test.args[0].bits is None) == (test.args[1].bits is None):
+        return None
+    is_floor = test.args[0].bits is not None
+    bound, x = test.args if is_floor else test.args[::-1]
+    for free, held, op in ((a, b, "fmax" if is_floor else "fmin"), (b, a, "fmin" if is_floor else "fmax")):
+        if _replaced(make, free, x, bound) is held:
+            return _replaced(make, free, x, _extreme(make, op, (x, bound)))
+    return None
+
+
+def _replaced(make: Formulas, formula: Formula, old: Formula, new: Formula, depth: int = 2) -> Formula:
+    if formula is old or not depth or not 0 < len(formula.terms) <= FEW:
+        return new if formula is old else formula
+    changed = {}
+    for term, _ in formula.terms:
+        args = tuple([_replaced(make, arg, old, new, depth - 1) for arg in term.args])
+        if args != term.args and term.op in ("shared", "fmul"):
+            changed[term] = args[0] if term.op == "shared" else simplified(make, term.op, *args)
+    if not changed:
+        return formula
+    kept = [pair for pair in formula.terms if pair[0] not in changed]
+    rest = make.sum(formula.bias, kept, formula.addresses, formula.weights, formula.origins)
+    return make.combined(0, [(rest, 1), *[(changed[term], own) for term, own in formula.terms if term in changed]])
 
 
 def _is_float(formula: Formula) -> bool:

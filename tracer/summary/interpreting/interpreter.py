@@ -11,7 +11,7 @@ import numpy as np
 from btdsec.tracer.errors import BtdsecError, LimitError, UnsupportedError
 from btdsec.tracer.isa.base import Flow, Instruction, InstructionSet
 from btdsec.tracer.program import Frame, Image
-from btdsec.tracer.summary.interpreting import library
+from btdsec.tracer.summary.interpreting import gathers, library
 from btdsec.tracer.summary.interpreting.flow import Block, Cycle, structure
 from btdsec.tracer.symbolic.guards import Guard, as_value
 from btdsec.tracer.symbolic.loops import Loop, Resolver, State
@@ -50,6 +50,7 @@ class Interpreter:
         self._functions: dict[int, list[Block | Cycle]] = {}
         self._varying: defaultdict[int, set[Any]] = defaultdict(set)
         self._interpreted = self._depth = 0
+        self._masks = gathers.Masks()
         self.stops: list[int] = []  # the instructions at which a path ended without returning
 
     def call(self, target: Value) -> None:
@@ -84,8 +85,13 @@ class Interpreter:
             guard = self.guards.either(guard, other_guard)
             condition = as_value(self.guards.given(other_guard, guard))
             differing = [key for key in {**state, **other} if state.get(key) is not other.get(key)]
-            state.update({key: choice(condition, other[key], state[key]) for key in differing})
+            state.update({key: self._either(key, condition, other[key], state[key]) for key in differing})
         return state, guard
+
+    def _either(self, key: Any, condition: Value, first: Value, second: Value) -> Value:
+        if type(key) is str and self.machine.loop and not self.isa.holds_pointers(key):
+            return self._masks.either(self.machine.loop, condition, first, second)
+        return choice(condition, first, second)
 
     def _block(self, block: Block, path: Path, edges: Edges) -> None:
         machine, outcome = self.machine, None
@@ -176,6 +182,7 @@ class Interpreter:
         loop = machine.open(*entry, cycle.start)
         varying |= cycle.stepped
         loop.is_pointer = lambda location, value: location not in varying and self._is_pointer(location, value)
+        earlier = len(machine.stores)
         exits = self._run(cycle.body, self._departures(cycle, machine.state, True))
         machine.close(loop)
         if again := self._arrivals(cycle, exits):
@@ -188,9 +195,14 @@ class Interpreter:
             if moved:
                 varying |= moved
                 return False
+            if junk := gathers.overwritten(loop, machine.stores[earlier:]):
+                entry[0].update(dict.fromkeys(junk, Node("undefined")))
+                return False
             if not exits and loop.parent is None and loop.guard is True:
                 machine.at = cycle.start
                 raise UnsupportedError("it has a loop that never terminates")
+        if self._masks.end_at(loop, self._unrolled):
+            return False
         loop.is_pointer = lambda location, value: False
         self._exit(loop, {target: self._merge(paths) for target, paths in exits.items()}, edges)
         return True

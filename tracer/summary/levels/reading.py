@@ -248,6 +248,9 @@ class LevelReader:
         step = abs(int(weights[0])) if len(weights) == 1 and origins[0] < 0 and weights[0] else 1
         if not len(reads):
             return Pending(self._expressions.of("constant", bias if bits == EXACT else bias % (1 << bits)), ())
+        # A rounding's negative constant, added in a 16-bit lane, is no part of a pool's sum.
+        given, bias = bias, 0 if len(reads) > 1 and origins.max() < 0 and 0 < (1 << 16) - bias < ENUMERATED else bias
+        low, high = low + bias - given, high + bias - given
         formula = self._make.sum(float(bias), (), self._dag.payload[reads], weights.astype(float), origins)
         if len(reads) > 1 and origins.max() >= 0:  # a dead channel's weights are zeros, and it is a sum all the same
             low, high = min(low, bias - ENUMERATED), max(high, bias + ENUMERATED)
@@ -259,7 +262,7 @@ class LevelReader:
         if len(reads) > 1:  # `s > 0 ? s + 4 : s - 4` has one variable
             whole = self._by_weights.setdefault((formula.addresses.tobytes(), formula.weights.tobytes()), whole)
         own, of = self._variable(whole, bits), self._expressions.of
-        moved = bias - int(whole.formula.bias)
+        moved = given - int(whole.formula.bias)
         return own._replace(expression=of("add", own.expression, of("constant", moved))) if moved else own
 
     def _closed(
