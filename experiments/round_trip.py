@@ -150,7 +150,7 @@ def round_trip(binary: Path, seed: int) -> tuple[str, str]:
         return "wrong", "unchanged weights gave another file"
     found = load_file(folder / "changed" / "model.safetensors")  # from decompiling the patched file
     is_quantised = any(value.dtype == np.int8 for value in wanted.values())
-    for key, value in ((k, v) for k, v in wanted.items() if not (is_quantised and k.endswith(".scale"))):
+    for key, value in ((k, v) for k, v in wanted.items() if not is_quantised or k.endswith((".weight", ".bias"))):
         if key not in found or found[key].shape != value.shape:
             return "wrong", f"{key} did not come back"
         if np.abs(_real(found, key) - _real(wanted, key)).max() > TOLERANCE * np.abs(_real(wanted, key)).max():

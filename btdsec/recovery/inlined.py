@@ -30,6 +30,9 @@ from btdsec.tracer.summary import summarise
 from btdsec.tracer.summary.accesses.stages import Stage
 from btdsec.tracer.summary.formulas.dag import ALIASES
 
+SUMS = np.dtype(np.int32)
+SUM_BOUNDS = (-1 << 30, 1 << 30)  # 33,000 products of bytes stay within them, and adding a bias does not wrap
+
 
 def _spans(call: Call) -> tuple[tuple[range, ...], list[range]]:
     """The addresses of a call's inputs, and of its outputs."""
@@ -73,9 +76,8 @@ class Stages:
         kernels, compared = [], set[float]()
         for number, (stage, port) in enumerate(zip(self._stages, ports, strict=True), 1):
             reread: list[tuple[Placed, Layout]] = []
-            audit = typed(
-                partial(self._audit, stage, regions, aliases), stage.size, port.buffer.dtype if port else None
-            )
+            stated = port.buffer.dtype if port else SUMS if stage.holds_sums else None
+            audit = typed(partial(self._audit, stage, regions, aliases), stage.size, stated)
             view = port or View(Buffer(len(stage.addresses), audit.dtype))
             kernels.append(identify(self._site(stage, view, [*regions], audit, reread)))
             if not final and (better := candidates.for_network_input(regions[0].placed, reread)):
@@ -99,7 +101,8 @@ class Stages:
             reread.extend((placed, layout) for placed, layout in pairs if placed.layout != layout)
             inputs = sources_of(found.tensor, {region.placed.tensor: region.placed for region in regions})
             method = "transcription" if audit.is_transcribed else "summary"
-            return Identified(method, inputs, (Placed(view.buffer, found.tensor, found.layout),), (*audit.recovered,))
+            result = Placed(view.buffer, found.tensor, found.layout, SUM_BOUNDS if stage.holds_sums else None)
+            return Identified(method, inputs, (result,), (*audit.recovered,))
 
         return KernelSite(
             int(self._summary.where(stage.address or self._call.frame.entry), 16),

@@ -54,6 +54,8 @@ class CopyPropagation:
                 found = field(word, 8 * offset, 8 * size)
             else:
                 found = schedule.slices.low(schedule.resolve(word), 8 * offset, 8 * size)
+            if size == 1 and type(found) is Node and found.op == "select":  # a clamp's bound may be given as a byte
+                found = as_clamp(self._simple, *found.args, mask=0xFF) or found  # type: ignore[misc]
             self._parts[key] = found
         return self._parts[key]
 

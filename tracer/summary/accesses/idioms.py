@@ -78,8 +78,11 @@ def as_relu(simple: Simplifier, node: Node) -> Node | None:
     return None
 
 
-def as_clamp(simple: Simplifier, test: Any, first: Value, second: Value) -> Value | None:
-    """c < x ? f(x) : f(c) as f(max(x, c)), for a level or a table's index. Jump threading works f(c) out beforehand."""
+def as_clamp(simple: Simplifier, test: Any, first: Value, second: Value, mask: int = WORD) -> Value | None:
+    """c < x ? f(x) : f(c) as f(max(x, c)), for a level or a table's index. Jump threading works f(c) out beforehand.
+
+    Only the bits of `mask` count.
+    """
     comparison = _comparison(simple.resolve(test))
     for side, (x, limit) in enumerate((comparison.args, comparison.args[::-1]) if comparison else ()):
         if (bound := simple.constant(limit)) is None or not ((is_level := _is_rounded(simple, x)) or bound):
@@ -94,7 +97,7 @@ def as_clamp(simple: Simplifier, test: Any, first: Value, second: Value) -> Valu
                 ((second, first), ("fmax", "fmin")[side]),
             ):
                 at = Evaluation(simple, x, np.array([bound, to_bits(to_float(bound) + 1)]))
-                own, other = np.atleast_1d(at(free)) & WORD, np.atleast_1d(at(fixed)) & WORD
+                own, other = np.atleast_1d(at(free)) & mask, np.atleast_1d(at(fixed)) & mask
                 is_same = own[0] == other[0] or np.isclose(to_float(own[0]), to_float(other[0]), 1e-6, 0)
                 if is_same and len(other) < len(own) and (is_level or at.reads_table):
                     return replaced(simple, free, x, Node(op, x, bound))

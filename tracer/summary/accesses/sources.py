@@ -132,10 +132,10 @@ class Dataflow:
         """Whether a layer on bytes keeps wider integers there for itself: its input as int16, or its sums as int32."""
         if size == 2:
             return self._inputs[0].step == 1 and not self.holds_floats(store)
-        return (size == WORD or self._is_running_sum(store)) and self._holds_sums(store)
+        return (size == WORD or self.is_running_sum(store)) and self._holds_sums(store)
 
-    def _is_running_sum(self, store: int) -> bool:
-        """Then a byte of it can only be junk, in a lane that is about to be filled."""
+    def is_running_sum(self, store: int) -> bool:
+        """Whether a store writes the integer that a loop has added up. A byte of that is junk in a lane."""
         value = self._plain(self.writers.stores[store].value)
         while type(value) is Node and value.op == "exit":
             value = self._plain(value.args[1])

@@ -32,6 +32,7 @@ class Stage:
     stores: np.ndarray  # the positions of those that wrote it last
     address: int  # of the code that finishes it
     size: int  # of an element, in bytes
+    holds_sums: bool = False  # of levels, as int32
 
 
 class _Span(NamedTuple):
@@ -96,13 +97,22 @@ class Stages:
             for other in [other for other in source.stores if self._data.varies(other)]:
                 # Levels are a tensor whoever reads them, as nothing fuses a rounding away.
                 is_tensor = whole or (source.size == 1 and not self._data.holds_floats(other))
-                if is_tensor and not source.inside and not self._data.is_working_copy(other, source.size):
+                if is_tensor and not source.inside and self._is_kept(other, source.size, store):
                     self._elements.add(other)
                     if source.size < WORD and not self._data.holds_floats(other):
                         self._read_as[other] = min(source.size, self._read_as.get(other, source.size))
                     self._arrays.update([] if source.fixed else [other])
                     self._readers[other].add(self._data.nest(store))
                 self._visit(other, whole and (source.inside or source.fixed), seen)
+
+    def _is_kept(self, store: int, size: int, reader: int) -> bool:
+        """A layer's sums are its own affair, unless a pool over floats takes in their rescaling."""
+        data = self._data
+        if not data.is_working_copy(store, size):
+            return True
+        return (
+            size == WORD and data.is_running_sum(store) and data.flow(reader).accumulates and data.holds_floats(reader)
+        )
 
     def _mark_siblings(self) -> None:
         """Lanes and unrolled copies, and what else the same nest writes: a pool may skip a tensor's last rows."""
@@ -208,6 +218,6 @@ class Stages:
         if during:
             stores = stores[[self._data.varies(store) for store in stores.tolist()]]
             addresses = addresses[np.isin(writers, stores)]
-        return Stage(
-            addresses, time, stores, next((nest.address for s in stores if (nest := self._data.nest(s))), 0), span.step
-        )
+        code = next((nest.address for store in stores if (nest := self._data.nest(store))), 0)
+        holds_sums = bool(during) and span.step == WORD and any(map(self._data.is_running_sum, stores.tolist()))
+        return Stage(addresses, time, stores, code, span.step, holds_sums)

@@ -77,6 +77,7 @@ class LevelReader:
         formula = self._closed(self._pending(int(self._dag.args[0, row])), WIDTHS[:1])[0].formula
         self._note_idle_tests()
         is_accumulator = len(formula.addresses) > 1 or (formula.origins >= 0).any()
+        is_accumulator |= any(own.size == 4 and own.start <= formula.anchor < own.stop for own in self._make.levels)
         return self._make.of("accumulator", formula) if is_accumulator else formula
 
     def _in_mantissa(self, row: int) -> Formula | None:

@@ -100,7 +100,7 @@ class Wholes:
             formula = make.of("lookup", x.formula, make.whole(x.domain.low), *map(make.whole, fit.table))
             return Whole(formula, Domain(min(fit.table), max(fit.table)))
         if not fit.multiplier:
-            if abs(fit.zero) not in LARGE_FLOATS:
+            if abs(fit.zero) not in LARGE_FLOATS and x.formula.bits is None:
                 self.silence()
             return self.number(fit.zero)
         if fit.scheme == "affine":
