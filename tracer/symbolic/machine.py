@@ -61,6 +61,7 @@ class Machine:
         self.wide_loads: list[Node] = []  # the upper words of the 64-bit loads that were not tracked
         self.paired: set[int] = set()  # the words that it has written as halves of 64 bits
         self._stored: set[int] = set()  # the words at known addresses that it has written so far
+        self.whole_vectors: dict[int, list[Value]] = {}  # what an instruction next stores in place of one lane
         self._indexed: set[int] = set()  # those of spilled vectors in which a lane has been stored since
         self._heap = HEAP.start
         self._demanded = Demanded()
@@ -131,6 +132,9 @@ class Machine:
             self.store(address, 4, value)
             self.store(add(address, 4), 4, high(value))
             self.paired.update([address, address + 4] if isinstance(address, int) else [])
+            return
+        if self.at in self.whole_vectors and (vector := lanes_of(address, size)):
+            self.store_words(vector.start, self.whole_vectors.pop(self.at))
             return
         slot = self._slot(address, size)
         if slot is not None:

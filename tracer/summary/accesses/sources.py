@@ -32,6 +32,7 @@ class Source:
     fixed: bool  # its address is a constant, and so are its writers', as with a spill
     inside: bool  # its own loop nest writes there too
     size: int  # bytes
+    depth: int  # the loops around it
 
 
 class Inflow(NamedTuple):
@@ -100,7 +101,7 @@ class Dataflow:
             inside = bool((written > self.period(site)[0]).any())
             varies = any(((addresses >= span.start) & (addresses < span.stop)).any() for span in self._inputs)
             fixed = isinstance(self._schedule.resolve(address), int) and all(self.family(s).base == 0 for s in stores)
-            self._sources[key] = Source(varies, frozenset(stores), fixed, inside, size)
+            self._sources[key] = Source(varies, frozenset(stores), fixed, inside, size, len(site.nest))
         return self._sources[key]
 
     def _simple(self, value: Value) -> Value:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from btdsec.tracer.summary.accesses.reaching_stores import WORD
-from btdsec.tracer.summary.accesses.sources import Dataflow
+from btdsec.tracer.summary.accesses.sources import Dataflow, Source
 from btdsec.tracer.symbolic.loops import Loop
 
 MAX_PADDING = 1 << 14  # constants between two rows or channels of a tensor
@@ -97,7 +97,7 @@ class Stages:
             for other in [other for other in source.stores if self._data.varies(other)]:
                 # Levels are a tensor whoever reads them, as nothing fuses a rounding away.
                 is_tensor = whole or (source.size == 1 and not self._data.holds_floats(other))
-                if is_tensor and not source.inside and self._is_kept(other, source.size, store):
+                if is_tensor and not source.inside and self._is_kept(other, source, store):
                     self._elements.add(other)
                     if source.size < WORD and not self._data.holds_floats(other):
                         self._read_as[other] = min(source.size, self._read_as.get(other, source.size))
@@ -105,14 +105,10 @@ class Stages:
                     self._readers[other].add(self._data.nest(store))
                 self._visit(other, whole and (source.inside or source.fixed), seen)
 
-    def _is_kept(self, store: int, size: int, reader: int) -> bool:
-        """A layer's sums are its own affair, unless a pool over floats takes in their rescaling."""
-        data = self._data
-        if not data.is_working_copy(store, size):
-            return True
-        return (
-            size == WORD and data.is_running_sum(store) and data.flow(reader).accumulates and data.holds_floats(reader)
-        )
+    def _is_kept(self, store: int, source: Source, reader: int) -> bool:
+        """A layer's sums are its own affair, unless a pool takes in their rescaling, and loops over them."""
+        is_pooled = source.size == WORD and source.depth > len(self._writers.stores[reader].site.nest)
+        return not self._data.is_working_copy(store, source.size) or (is_pooled and self._data.is_running_sum(store))
 
     def _mark_siblings(self) -> None:
         """Lanes and unrolled copies, and what else the same nest writes: a pool may skip a tensor's last rows."""
@@ -200,7 +196,7 @@ class Stages:
 
     def _continues(self, first: list[_Span], second: list[_Span]) -> bool:
         """The pieces of a concatenation may be of different levels. They meet, have one reader, and are unrelated."""
-        if max(span.stop for span in first) < second[0].start:
+        if max(span.stop for span in first) < second[0].start or self._data.is_running_sum(second[0].store):
             return False
         a, b = ({span.store for span in run} for run in (first, second))
         if not set().union(*[self._readers[s] for s in a]) & set().union(*[self._readers[s] for s in b]):

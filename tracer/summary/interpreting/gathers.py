@@ -7,39 +7,114 @@ by an undefined value. A result that does depend on it is then refused, and neve
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeGuard
 
-from btdsec.tracer.isa.lanes import split
-from btdsec.tracer.symbolic.loops import Loop
-from btdsec.tracer.symbolic.machine import lanes_of
+from btdsec.tracer.isa.lanes import pack, split
+from btdsec.tracer.symbolic.guards import as_value
+from btdsec.tracer.symbolic.loops import Loop, State, substitute
+from btdsec.tracer.symbolic.machine import Machine, lanes_of
 from btdsec.tracer.symbolic.memory import Store
-from btdsec.tracer.symbolic.values import DATA, Node, Value, free, is_literal
+from btdsec.tracer.symbolic.slices import Slices
+from btdsec.tracer.symbolic.values import DATA, Node, Value, add, free, integer, is_literal, negation, truncated
 from btdsec.tracer.symbolic.words import choice
 
 FEW_LANES = 32  # that branches insert; more are those of masked loads
+MAX_WORDS = 16  # of a vector
 MAX_TILES = 8  # iterations of a loop that is unrolled for its masks
 
 
-def _is(value: Value, op: str) -> bool:
-    return type(value) is Node and value.op == op
+def _is(value: Value, *ops: str) -> TypeGuard[Node]:
+    return type(value) is Node and value.op in ops
 
 
-def _is_junk(value: Value) -> bool:
-    return not is_literal(value) and not _is(value, "undefined")
+class Gather(NamedTuple):
+    """A loop that spills a vector, stores one element from memory over a lane, and loads the vector again."""
 
+    loop: Loop
+    spills: list[Store]
+    lane: Store
+    offsets: list[int]  # of the lane in each iteration, from the first spill
+    source: Value  # the element's address
 
-def overwritten(loop: Loop, stores: Sequence[Store]) -> list[Any]:
-    """The registers that enter a loop with junk, if it spills a vector, stores one lane there and reloads it."""
-    indexed = [store for store in stores if type(store.address) is not int]
-    if len(indexed) != 1 or any(store.site.loop is not loop for store in stores):
-        return []
-    (lane,), vector = indexed, lanes_of(indexed[0].address, indexed[0].size)
-    # Under a mask, a word that is left out may be meant to stay.
-    if not vector or (lane.size == 4 and lane.guard is not True) or not isinstance(last := loop.last, int):
-        return []
-    end = min(vector.stop, vector.start + (last + 1) * lane.size)
-    spills: list[Any] = [s.value for s in stores if s is not lane and vector.start <= s.address <= end - 4]  # type: ignore[operator]
-    return [x.args[1] for x in spills if _is(x, "phi") and x.args[0] is loop and _is_junk(x.args[2])]
+    @staticmethod
+    def of(loop: Loop, stores: Sequence[Any]) -> Gather | None:
+        """`stores` are the loop's."""
+        if not 2 < len(stores) <= MAX_WORDS + 1 or any(store.site.loop is not loop for store in stores):
+            return None
+        *spills, lane = stores
+        vector = lanes_of(lane.address, lane.size)
+        if not vector or [(spill.address, spill.guard) for spill in spills] != [(at, lane.guard) for at in vector[::4]]:
+            return None
+        element: Any = lane.value if lane.size == 4 else truncated(lane.value, 8 * lane.size)
+        if not _is(element, "load", "fetch") or element.args[1].loop is not loop or element.args[2] != lane.size:
+            return None
+        if not isinstance(loop.last, int) or loop.last >= len(vector):
+            return None
+        target, source = loop.closed(lane.address), loop.closed(element.args[0])
+        addresses: list[Any] = [substitute(target, {loop.counter: k}) for k in range(loop.last + 1)]
+        if DATA in free(source) or not all(isinstance(address, int) for address in addresses):
+            return None
+        return Gather(loop, spills, lane, [address - vector.start for address in addresses], source)
+
+    def is_in_one_register(self, last: State) -> bool:
+        """Whether each word goes back where it came from, also in the state in which the loop is left."""
+        for spill in self.spills:
+            phi: Any = spill.value
+            if not self._is_carried(phi) or (value := last[phi.args[1]]) is not self.loop.following(phi):
+                return False
+            if self.lane.guard is not True:
+                if not _is(value, "choice") or phi not in value.args[1:]:
+                    return False
+                is_stored = value.args[0] if value.args[2] is phi else negation(integer(value.args[0]))
+                value = value.args[1 + (value.args[1] is phi)] if is_stored == as_value(self.lane.guard) else 0
+            if not self._is_reload(value, spill.address):
+                return False
+        return True
+
+    @property
+    def keeps_its_lanes(self) -> bool:
+        """Whether it has no mask, and each byte that it has stored comes round again, through whichever registers."""
+        lanes, start = split([spill.value for spill in self.spills], 8), self.spills[0].address
+        if self.lane.guard is not True or self.lane.size != 1:
+            return False
+        return all(
+            self._is_carried(phi := lanes[offset])
+            and self._is_reload(truncated(Slices().low(integer(self.loop.following(phi)), 0, 8), 8), add(start, offset))
+            for offset in self.offsets[:-1]
+        )
+
+    def _is_carried(self, value: Value) -> TypeGuard[Node]:
+        return _is(value, "phi") and value.args[0] is self.loop
+
+    def _is_reload(self, value: Value, address: Value) -> bool:
+        return _is(value, "load", "fetch") and value.args[0] == address and value.args[1].tick > self.lane.site.tick
+
+    def loaded(self, machine: Machine, words: list[Value]) -> list[Value]:
+        """The words with every lane filled, by loads that are made outside the loop."""
+        loop, size, guard = self.loop, self.lane.size, machine.guard
+        lanes, mask = split(words, 8 * size), loop.closed(as_value(self.lane.guard))
+        for k, offset in enumerate(self.offsets):
+            is_loaded, old = substitute(mask, {loop.counter: k}), lanes[offset // size]
+            machine.guard = machine.guards.both(guard, machine.guards.of(is_loaded))
+            if machine.guard is not False:
+                element = machine.load(substitute(self.source, {loop.counter: k}), size)
+                is_junk = size < 4 and not is_literal(words[offset // 4])  # a float may be meant to stay
+                lanes[offset // size] = choice(is_loaded, element, Node("undefined") if is_junk else old)
+        machine.guard = guard
+        return pack(lanes, 8 * size)
+
+    def fill_register(self, machine: Machine) -> None:
+        """After the loop, whose own stores are to be dropped."""
+        phis: list[Any] = [spill.value for spill in self.spills]
+        words = self.loaded(machine, [phi.args[2] for phi in phis])
+        machine.state.update(zip([phi.args[1] for phi in phis], words, strict=True))
+        machine.store_words(self.spills[0].address, [Node("undefined")] * len(words))
+
+    def fill_at_once(self, machine: Machine) -> None:
+        """Before the loop, which is to be interpreted again: each iteration then stores what the last one would."""
+        lanes = split([spill.value for spill in self.spills], 8)
+        words = pack([lane if isinstance(lane, int) else Node("undefined") for lane in lanes], 8)
+        machine.whole_vectors[self.lane.at] = self.loaded(machine, words)
 
 
 class Masks:
@@ -76,4 +151,4 @@ class Masks:
 
 def _is_inserted(word: Any) -> bool:
     lanes = split([word], 8) if _is(word, "deposit") and word.args[3] == 8 else []
-    return any(_is(lane, "field") and _is(lane.args[0], "load") and lane.args[0].args[2] == 1 for lane in lanes)  # type: ignore[union-attr]
+    return any(_is(lane, "field") and _is(lane.args[0], "load") and lane.args[0].args[2] == 1 for lane in lanes)

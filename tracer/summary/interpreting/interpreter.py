@@ -179,10 +179,10 @@ class Interpreter:
         So do the sizes from a layer's description, which settle most branches of a kernel that serves every layer.
         """
         machine, varying = self.machine, self._varying[cycle.start]
+        forget, earlier = machine.mark(), len(machine.stores)
         loop = machine.open(*entry, cycle.start)
         varying |= cycle.stepped
         loop.is_pointer = lambda location, value: location not in varying and self._is_pointer(location, value)
-        earlier = len(machine.stores)
         exits = self._run(cycle.body, self._departures(cycle, machine.state, True))
         machine.close(loop)
         if again := self._arrivals(cycle, exits):
@@ -195,16 +195,24 @@ class Interpreter:
             if moved:
                 varying |= moved
                 return False
-            if junk := gathers.overwritten(loop, machine.stores[earlier:]):
-                entry[0].update(dict.fromkeys(junk, Node("undefined")))
-                return False
             if not exits and loop.parent is None and loop.guard is True:
                 machine.at = cycle.start
                 raise UnsupportedError("it has a loop that never terminates")
         if self._masks.end_at(loop, self._unrolled):
             return False
         loop.is_pointer = lambda location, value: False
-        self._exit(loop, {target: self._merge(paths) for target, paths in exits.items()}, edges)
+        merged = {target: self._merge(paths) for target, paths in exits.items()}
+        gather = gathers.Gather.of(loop, machine.stores[earlier:]) if len(merged) == 1 and again else None
+        is_plain = gather and gather.is_in_one_register(next(iter(merged.values()))[0])
+        if gather and not is_plain and gather.keeps_its_lanes:
+            forget()
+            gather.fill_at_once(machine)
+            return self._loop(cycle, entry, edges)
+        self._exit(loop, merged, edges)
+        if gather and is_plain:
+            del machine.stores[earlier:]
+            machine.state, machine.guard = edges[next(iter(merged))][-1]
+            gather.fill_register(machine)
         return True
 
     def _is_pointer(self, location: Any, value: Value) -> bool:
