@@ -24,7 +24,7 @@ from btdsec.storage.keys import constants_by_key
 from btdsec.storage.matrices import LISTED
 from btdsec.tracer.errors import BtdsecError, UnsupportedError, VerificationError
 from btdsec.tracer.memory import Spans
-from btdsec.verification import Differences, check_network, without_overflows
+from btdsec.verification import Differences, check_whole
 from btdsec.verification.observations import Observer
 
 log = logging.getLogger(__name__)
@@ -169,8 +169,7 @@ class Patcher:
         with Observer(binary.program, binary.runner) as observer:
             observer.start()
             observations = observer.results(graph)
-        raw = (again.storage if again and again.storage else self.storage).raised.graph
-        return without_overflows(check_network(graph, observations), raw, observations)
+        return check_whole((again.storage if again and again.storage else self.storage).raised, graph, observations)
 
     def _culprits(self, changes: Changes) -> list[Tensor]:
         """The fewest changes, by bisection, with which the binary still departs from the edited model."""

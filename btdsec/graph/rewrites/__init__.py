@@ -35,7 +35,7 @@ def simplify(graph: Graph) -> Graph:
     with np.errstate(all="ignore"):
         if quantised := simplify_quantised(graph):
             return quantised
-        graph = share_equal(rewrite(share_equal(graph), _TIDY))
+        graph = share_equal(rewrite(share_equal(graph), (*_TIDY, arithmetic.factor_out)))
         graph = sweep(share_proportional(graph), normalisation.RULES)
         graph = sweep(graph, activations.RULES)
         graph = sweep(rewrite(graph, _TIDY), batch_norm.RULES)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from btdsec.graph.ops import BROADCASTING, HUGE, compact, is_constant, scalar, v
 from btdsec.graph.rewrites.engine import Usage, with_inputs
 from btdsec.graph.runtime import evaluate
 
+_ROUNDING = 2e-6
 _COMBINE = {"Add": np.add, "Mul": np.multiply, "Max": np.maximum, "Min": np.minimum}
 
 
@@ -88,6 +91,26 @@ def merge_scalars(t: Tensor, usage: Usage) -> Tensor | None:
     if t.op in _COMBINE and t.inputs[0].op == t.op and None not in (scalar(t.inputs[1]), scalar(t.inputs[0].inputs[1])):
         return merge_constants(t, usage)
     return None
+
+
+def factor_out(t: Tensor, usage: Usage) -> Tensor | None:
+    """x * c + y * (k c) = (x + y * k) * c, for a vector c. It is then one weight again, as it is in the file."""
+    addends = _addends(t, usage) if t.op == "Add" and t.dtype == FLOAT else []
+    weighted = [x for x in addends if x.op == "Mul" and is_constant(x.inputs[1]) and scalar(x.inputs[1]) is None]
+    for first, second in itertools.combinations([x for x in weighted if usage.is_private(x)], 2):
+        (x, c), (y, other) = first.inputs, second.inputs
+        ratio = np.median(other.value / c.value) if c.shape == other.shape else np.nan
+        if np.isfinite(ratio) and np.allclose(other.value, ratio * c.value, _ROUNDING, 0):
+            product = elementwise("Mul", elementwise("Add", x, scaled(y, ratio)), c)
+            rest = [addend for addend in addends if addend not in (first, second)]
+            return reduce(partial(elementwise, "Add"), rest, product)
+    return None
+
+
+def _addends(t: Tensor, usage: Usage, depth: int = 4) -> list[Tensor]:
+    is_inner = (depth and x.op == "Add" and usage.is_private(x) for x in t.inputs)
+    parts = (_addends(x, usage, depth - 1) if inner else [x] for x, inner in zip(t.inputs, is_inner, strict=True))
+    return [addend for part in parts for addend in part]
 
 
 def subtract(t: Tensor, usage: Usage) -> Tensor | None:

@@ -46,7 +46,7 @@ class Lifter:
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
         self._done: dict[Hashable, Tensor] = {}
-        self._whole: dict[frozenset, Tensor] = {}  # the tensors that were sampled in full, by their elements
+        self._whole: dict[Hashable, tuple[Sampled, Tensor]] = {}  # those that were sampled in full, by their base
 
     def _once(self, sampled: Sampled, build: Callable[[Sampled], Tensor]) -> Tensor:
         """A sum that an activation uses twice is one convolution."""
@@ -55,8 +55,16 @@ class Lifter:
         if key not in self._done:
             self._done[key] = tensor = build(sampled)
             if len(sampled.values) == math.prod(sampled.shape) > 1:
-                self._whole[frozenset(sampled.values)] = tensor
+                self._whole[sampled.values[0]] = sampled, tensor
         return self._done[key]
+
+    def _lifted_already(self, group: Group) -> Tensor | None:
+        """The tensor whose elements are exactly these. Its own samples may be abridged."""
+        items = {item for item, _ in group}
+        for sampled, tensor in (self._whole[item] for item, _ in group if item in self._whole):
+            if len(sampled.values) == len(items) and set(sampled.fetch(sampled.points, True)) == items:
+                return tensor
+        return None
 
     def formula(self, sampled: Sampled[Formula]) -> Tensor:
         """The operators that compute these formulas. The result broadcasts to their shape."""
@@ -106,7 +114,7 @@ class Lifter:
     def _nested(self, op: str, sampled: Sampled[Group]) -> Iterator[Callable[[], Tensor]]:
         first, lift = sampled.values[0][0][0], self._term if op == "Sum" else self.formula
         require(not (isinstance(first, Term) and first.op == "shared"), "it shares partial sums between elements")
-        if len(sampled.values) == 1 and (known := self._whole.get(frozenset(item for item, _ in sampled.values[0]))):
+        if len(sampled.values) == 1 and (known := self._lifted_already(sampled.values[0])):
             yield lambda: nested.over_all(op, known, sampled)
         if op == "Sum":
             yield lambda: products.of_activations(*nested.factors(sampled, self.scope))
