@@ -25,6 +25,7 @@ from btdsec.tracer.symbolic.values import (
     sub,
     truncated,
     variable,
+    weighted,
 )
 from btdsec.tracer.symbolic.words import Projection, project
 
@@ -235,10 +236,7 @@ def substitute(value: Value, forms: dict[Any, Any], variables: frozenset[Node] |
 
     def visit(item: Any) -> Any:
         if isinstance(item, Linear):
-            total: Value = 0
-            for node, factor in item.terms:
-                total = add(total, visit(node), factor)
-            return add(total, item.const)
+            return weighted([(visit(node), factor) for node, factor in item.terms], item.const)
         if not isinstance(item, Node) or wanted.isdisjoint(item.free):
             return item
         if item not in forms:

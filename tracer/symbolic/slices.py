@@ -9,7 +9,19 @@ from __future__ import annotations
 from typing import Any
 
 from btdsec.tracer.symbolic.memory import fetched
-from btdsec.tracer.symbolic.values import Linear, Node, Value, add, apply, integer, interned, parts, sext, zext
+from btdsec.tracer.symbolic.values import (
+    Linear,
+    Node,
+    Value,
+    add,
+    apply,
+    integer,
+    interned,
+    parts,
+    sext,
+    weighted,
+    zext,
+)
 from btdsec.tracer.symbolic.words import field
 
 NARROW = 16  # bits. Wider values may be floats, whose sign tricks are left as they are
@@ -35,10 +47,7 @@ class Slices:
 
     def _rebuilt(self, value: Node | Linear) -> Value:
         if isinstance(value, Linear):
-            total: Value = value.const
-            for node, factor in value.terms:
-                total = add(total, self(node), factor)
-            return total
+            return weighted([(self(node), factor) for node, factor in value.terms], value.const)
         op, args = value.op, value.args
         if op in ("zext", "sext") and args[1] <= NARROW:
             return apply(op, self.low(args[0], 0, args[1]), args[1])

@@ -98,6 +98,21 @@ def add(a: Value, b: Value, scale: int = 1) -> Value:
     return linear(terms, const + scale * other)
 
 
+def weighted(addends: list[tuple[Value, int]], const: int) -> Value:
+    """A sum of values times factors, in one pass."""
+    terms: dict[Node, int] = {}
+    for addend, scale in addends:
+        if isinstance(value := integer(addend), Node):
+            terms[value] = terms.get(value, 0) + scale
+        elif isinstance(value, Linear):
+            const += scale * value.const
+            for node, factor in value.terms:
+                terms[node] = terms.get(node, 0) + scale * factor
+        else:
+            const += scale * value
+    return linear(terms, const)
+
+
 def sub(a: Value, b: Value) -> Value:
     return add(a, b, -1)
 

@@ -14,6 +14,7 @@ LONG_SUM = 48  # weighted terms; beyond this, most samples are taken without the
 LONG_SUM_OF_LEVELS = 256  # there it saves less, since the zero point has to be found from whole sums
 TERMS_AT_ONCE = 1 << 17
 DEAR = 100  # operands in one element's formula; beyond this, the lines of samples are thinned
+LONG_LINE = 1 << 15  # elements, beyond which they are too
 Query = Callable[[np.ndarray, bool], list[Formula]]  # (offsets in the buffer, shallow)
 
 
@@ -80,4 +81,4 @@ class Elements:
             return self.at(layout.offsets(flat(points, layout.shape)).tolist(), deep)
 
         (base,) = fetch(centre(layout.shape)[None], True)
-        return Sampled.of(layout.shape, fetch, thin=len(_operands(base)) > DEAR)
+        return Sampled.of(layout.shape, fetch, thin=len(_operands(base)) > DEAR or max(layout.shape) > LONG_LINE)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from btdsec.tracer.symbolic.arithmetic import INTEGER, OPERATIONS, compute, to_bits
-from btdsec.tracer.symbolic.values import DATA, Linear, Node, Value, add, apply, free
+from btdsec.tracer.symbolic.values import DATA, Linear, Node, Value, apply, free, weighted
 from btdsec.tracer.symbolic.words import choice
 
 WORD = 0xFFFF_FFFF
@@ -91,10 +91,7 @@ def replaced(simple: Simplifier, root: Value, old: Value, new: Value) -> Value:
 
     def rebuilt(value: Any) -> Value:
         if isinstance(value, Linear):
-            total: Value = value.const
-            for node, factor in value.terms:
-                total = add(total, visit(node), factor)
-            return total
+            return weighted([(visit(node), factor) for node, factor in value.terms], value.const)
         op, args = _step(value)
         if op in LOADS and DATA in free(address := simple.resolve(args[0])) and visit(address) != simple(address):
             return Node("load", visit(address), *args[1:])

@@ -148,6 +148,8 @@ class Unfolding:
 
     def _constant(self, value: Any, batch: _Batch) -> np.ndarray:
         """One that comes from a table may be a weight, so it keeps its address."""
+        if type(value) is Node and value.op in ("zext", "sext") and value.args[1] == 8:  # a lane of packed weights
+            value = self._schedule.slices(value)
         table = table_behind(value)
         origin = () if table is None else (1 + (evaluate(table.args[0], batch.env) & self._memory.mask),)
         return self._dag.add(dag.CONSTANT, batch.count, evaluate(value, batch.env), *origin)
