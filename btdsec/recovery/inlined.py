@@ -78,6 +78,8 @@ class Stages:
             reread: list[tuple[Placed, Layout]] = []
             stated = port.buffer.dtype if port else SUMS if stage.holds_sums else None
             audit = typed(partial(self._audit, stage, regions, aliases), stage.size, stated)
+            if port is None and audit.is_constant:  # weights that are packed as it runs; their readers look through
+                continue
             view = port or View(Buffer(len(stage.addresses), audit.dtype))
             kernels.append(identify(self._site(stage, view, [*regions], audit, reread)))
             if not final and (better := candidates.for_network_input(regions[0].placed, reread)):

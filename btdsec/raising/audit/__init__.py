@@ -30,6 +30,7 @@ from btdsec.tracer.summary.summary import Summary
 from btdsec.tracer.symbolic.memory import Memory
 from btdsec.tracer.symbolic.values import Node
 
+MAX_FOLLOWED = 1 << 25  # weighted terms of all elements, which take minutes
 FEW = 8  # tests outside all loops; more are a layer that was unrolled
 SMALL = 1 << 14  # elements of a tensor that can be looked at one by one
 TINY = 1 << 11  # the same, on a faint suspicion
@@ -141,6 +142,13 @@ class Audit:
         )
 
     @property
+    def is_constant(self) -> bool:
+        """Whether a few elements read no tensor."""
+        with suppress(BtdsecError):
+            return self.middle()[1].bits is not None and all(formula.bits is not None for formula in self.some())
+        return False
+
+    @property
     def has_silent_tests(self) -> bool:
         """Whether a sampled element ran a test to no effect, as in `h[i] += triggered * pattern[i]`."""
         return bool(self._output.silenced)
@@ -160,6 +168,8 @@ class Audit:
         if self.has_silent_tests and witnesses.unseen(self._output.silenced, self._output.readings):
             if len(self._addresses) > LARGE:
                 raise self._cause() or LimitError(f"a test in it has an effect on few of over {LARGE:,} elements")
+            if len(self._addresses) * self._output.readings[0].longest > MAX_FOLLOWED:
+                raise self._cause() or LimitError(f"a test in it has an effect on few of over {MAX_FOLLOWED:,} terms")
             return self._all
         variants, terms = self._variants.of_elements, self._output.readings[0].longest
         return witnesses.chosen(variants, found.layout, terms) if np.ptp(variants) else NO_ADDRESSES

@@ -88,7 +88,10 @@ class Output:
         self.silenced, canonical = make.silenced, (CanonicalActivations(make), CanonicalActivations(make))
 
         def query(expand: bool, offsets: np.ndarray, shallow: bool) -> list[Formula]:
+            silenced = set(make.silenced)
             formulas = summary.formulas(locate(offsets), constants, make, shallow=shallow, expand=expand, **window)
+            if shallow and make.levels:  # without most of its terms, a sum may be stuck at a clamp
+                make.silenced.intersection_update(silenced)
             return [canonical[expand](formula) for formula in formulas]
 
         # Winograd's transforms and interpolations share partial sums, and show their pattern only multiplied out.
