@@ -11,7 +11,7 @@ import numpy as np
 from btdsec.raising.operators.nested import Group, Lift
 from btdsec.raising.operators.views import expanded
 from btdsec.raising.operators.windows import AxisWindow
-from btdsec.raising.sampling.sampled_tensor import Mismatch, Sampled, along, flat, require
+from btdsec.raising.sampling.sampled_tensor import Depth, Mismatch, Sampled, along, flat, require
 from btdsec.raising.sampling.taps import Reduction, Taps
 from btdsec.tracer.summary.formulas.formula import Formula, Term
 
@@ -69,7 +69,7 @@ def _pool(op: str, sampled: Sampled[Group], lift: Lift, geometry: Geometry) -> R
         require(math.prod(map(len, met)) == len(group), "its terms lie in no sliding window")
         return met
 
-    def fetch(points: np.ndarray, deep: bool) -> list[Any]:
+    def fetch(points: np.ndarray, deep: Depth) -> list[Any]:
         rows = (
             np.minimum((column + w.before) // w.stride, w.outputs - 1)
             for w, column in zip(geometry, points.T[1:], strict=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -10,9 +11,10 @@ import numpy as np
 
 from btdsec.graph.ir import Tensor, reshape
 from btdsec.raising.operators.views import expanded, resized
-from btdsec.raising.sampling.sampled_tensor import Mismatch, Sampled, close, flat, require, unflat
+from btdsec.raising.sampling.sampled_tensor import Depth, Mismatch, Sampled, along, close, flat, require, unflat
 from btdsec.raising.sampling.scope import Region, Scope
 from btdsec.raising.sampling.taps import Reduction, Taps, scaled
+from btdsec.tracer.errors import UnsupportedError
 from btdsec.tracer.summary.formulas.formula import Formula, Term
 
 Group = tuple[tuple[Any, float], ...]  # the terms of a sum, or the formulas of a maximum, with their weights
@@ -56,6 +58,14 @@ def _own_reads(item: Formula | Term) -> list[int]:
     return [*item.addresses.tolist(), *[address for term, _ in item.terms for address in _own_reads(term)]]
 
 
+def _last_terms(sampled: Sampled[Group]) -> list[Any]:
+    """The few of the base's terms that a loop's last iteration adds. Those of all other elements are cheap to read."""
+    with suppress(Mismatch, UnsupportedError):
+        last = [item for item, _ in sampled.fetch(sampled.base[None], None)[0]] if sampled.is_thin else []
+        return last if set(last) < {item for item, _ in sampled.values[0]} else []
+    return []
+
+
 def anchored(op: str, sampled: Sampled[Group], scope: Scope, lift: Lift) -> Reduction:
     """The reduced tensor takes its shape from the largest tensor that it reads element by element."""
     items = list(dict.fromkeys(item for group in sampled.values for item, _ in group))
@@ -68,19 +78,22 @@ def anchored(op: str, sampled: Sampled[Group], scope: Scope, lift: Lift) -> Redu
 
     source = region.placed.tensor
     if not all(isinstance(item, Formula) and _is_read(item) for item in items):
-        base = sampled.values[0][len(sampled.values[0]) // 2][0]
+        last = _last_terms(sampled)
+        base = last[0] if last else sampled.values[0][len(sampled.values[0]) // 2][0]
         items = [base, *[item for item in items if item is not base]]
         indices = _taps(region, address, np.zeros((1, 0)), [tuple((item, 1.0) for item in items)]).index
         known = dict(zip(indices.tolist(), items, strict=True))
         require(len(known) == len(items), "its terms are no function of the element that they read")
         shape = source.shape[1:]
 
-        def fetch(points: np.ndarray, deep: bool) -> list[Any]:
+        def fetch(points: np.ndarray, deep: Depth) -> list[Any]:
             wanted = flat(points, shape).tolist()
-            if sampled.is_thin and not known.keys() >= set(wanted):
-                groups = [group for axis in range(len(sampled.shape)) for group in sampled.whole_line(axis)]
-                more = _taps(region, address, np.zeros((len(groups), 0)), groups).index.tolist()
-                known.update(zip(more, [item for group in groups for item, _ in group], strict=True))
+            for depth in [None] * bool(last) + [False] * sampled.is_thin:
+                if not known.keys() >= set(wanted):
+                    lines = [along(sampled.base, {axis: np.arange(n)}) for axis, n in enumerate(sampled.shape)]
+                    groups = sampled.fetch(np.concatenate(lines), depth)
+                    more = _taps(region, address, np.zeros((len(groups), 0)), groups).index.tolist()
+                    known.update(zip(more, [item for group in groups for item, _ in group], strict=True))
             require(known.keys() >= set(wanted), "a part of an intermediate tensor is never used")
             return [known[index] for index in wanted]
 
@@ -101,7 +114,7 @@ def stacked(op: str, sampled: Sampled[Group], lift: Lift) -> Tensor:
     """The terms of each element, in order of address, form one more axis."""
     count = len(sampled.values[0])
 
-    def fetch(points: np.ndarray, deep: bool) -> list[Any]:
+    def fetch(points: np.ndarray, deep: Depth) -> list[Any]:
         groups = sampled.fetch(points[:, :-1], True)
         if any(
             len(group) != count or not close(group[k][1], group[0][1])

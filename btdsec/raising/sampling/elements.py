@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from btdsec.raising.layouts.layout import Layout
-from btdsec.raising.sampling.sampled_tensor import Sampled, centre, flat
+from btdsec.raising.sampling.sampled_tensor import Depth, Sampled, centre, flat
 from btdsec.tracer.summary.formulas.formula import Formula
 
 LONG_SUM = 48  # weighted terms; beyond this, most samples are taken without their sums' earlier iterations
@@ -62,7 +62,9 @@ class Elements:
             answers.update(zip(own, self._query(np.array(own), answers is self._shallow), strict=True))
         return [answers[offset] for offset in offsets]
 
-    def at(self, offsets: list[int], deep: bool) -> list[Formula]:
+    def at(self, offsets: list[int], deep: Depth) -> list[Formula]:
+        if deep is None:
+            return self._ask(self._shallow, offsets)
         if deep or not self._long_kinds:
             formulas = self._ask(self._deep, offsets)
             if len(offsets) == 1 and (length := _weighted_terms(formulas[0], set())) > LONG_SUM:
@@ -77,7 +79,7 @@ class Elements:
         return [quick[offset] for offset in offsets]
 
     def sampled(self, layout: Layout) -> Sampled[Formula]:
-        def fetch(points: np.ndarray, deep: bool) -> list[Formula]:
+        def fetch(points: np.ndarray, deep: Depth) -> list[Formula]:
             return self.at(layout.offsets(flat(points, layout.shape)).tolist(), deep)
 
         (base,) = fetch(centre(layout.shape)[None], True)

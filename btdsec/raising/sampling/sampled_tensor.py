@@ -17,7 +17,9 @@ from btdsec.graph.ir import FLOAT, Shape, Tensor, constant
 
 T = TypeVar("T")
 U = TypeVar("U")
-Fetch = Callable[[np.ndarray, bool], Sequence[T]]  # (points, whether every term of long sums is needed)
+# (points, whether every term of long weighted sums is needed). None lets any sum in a loop be cut to its last terms.
+Depth = bool | None
+Fetch = Callable[[np.ndarray, Depth], Sequence[T]]
 RANDOM_POINTS = 6
 THIN = 12  # samples on a thinned line
 MAX_ENUMERATED = 1 << 20  # elements of a tensor that has to be read one by one
@@ -102,7 +104,7 @@ class Sampled(Generic[T]):
         return self.points[0]
 
     def map(self, function: Callable[[T], U]) -> Sampled[U]:
-        def fetch(points: np.ndarray, deep: bool) -> list[U]:
+        def fetch(points: np.ndarray, deep: Depth) -> list[U]:
             try:
                 return [function(value) for value in self.fetch(points, deep)]
             except (IndexError, ValueError) as error:
@@ -155,7 +157,7 @@ class Sampled(Generic[T]):
         return set(self.fetch(self.points[rows[[0, -1]]], True)) == {self.values[0]}
 
     def restricted(self, axis: int, indices: np.ndarray) -> Sampled[T]:
-        def fetch(points: np.ndarray, deep: bool) -> Sequence[T]:
+        def fetch(points: np.ndarray, deep: Depth) -> Sequence[T]:
             points = points.copy()
             points[:, axis] = indices[points[:, axis]]
             return self.fetch(points, deep)

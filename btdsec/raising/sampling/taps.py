@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from btdsec.graph.ir import Shape, Tensor, elementwise
-from btdsec.raising.sampling.sampled_tensor import Sampled, close, constant_of, require, unflat
+from btdsec.raising.sampling.sampled_tensor import Depth, Sampled, close, constant_of, require, unflat
 
 
 @dataclass(frozen=True)
@@ -65,14 +65,14 @@ class Reduction:
         """The base has all its terms here. In a long weighted sum, the other samples have only a few."""
         return self.read(self.sampled.points, self.sampled.values)
 
-    def at(self, points: np.ndarray, *, deep: bool = True) -> Taps:
+    def at(self, points: np.ndarray, *, deep: Depth = True) -> Taps:
         return self.read(points, self.sampled.fetch(points, deep))
 
     def coordinates(self, taps: Taps) -> np.ndarray:
         return unflat(taps.index, self.source_shape)
 
     def per_element(self, measure: Callable[[Taps], np.ndarray]) -> Sampled[Any]:
-        def fetch(points: np.ndarray, deep: bool) -> Sequence[Any]:
+        def fetch(points: np.ndarray, deep: Depth) -> Sequence[Any]:
             return measure(self.at(points, deep=deep)).tolist()
 
         return Sampled(self.shape, self.sampled.points, measure(self.sample).tolist(), fetch)

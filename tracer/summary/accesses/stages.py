@@ -106,9 +106,13 @@ class Stages:
                 self._visit(other, whole and (source.inside or source.fixed), seen)
 
     def _is_kept(self, store: int, source: Source, reader: int) -> bool:
-        """A layer's sums are its own affair, unless a pool takes in their rescaling, and loops over them."""
-        is_pooled = source.size == WORD and source.depth > len(self._writers.stores[reader].site.nest)
-        return not self._data.is_working_copy(store, source.size) or (is_pooled and self._data.is_running_sum(store))
+        """A layer's sums are its own affair, unless a pool takes in their rescaling, and reads many of them."""
+        data = self._data
+        if not data.is_working_copy(store, source.size):
+            return True
+        reads = sum(store in other.stores for other in data.flow(reader).distinct)
+        is_pooled = reads > MANY or source.depth > len(self._writers.stores[reader].site.nest)
+        return is_pooled and source.size == WORD and data.is_running_sum(store)
 
     def _mark_siblings(self) -> None:
         """Lanes and unrolled copies, and what else the same nest writes: a pool may skip a tensor's last rows."""

@@ -190,7 +190,19 @@ class Unfolding:
         first = np.not_equal(evaluate(condition, batch.env), 0)
         if first.all() or not first.any():
             return self._value(a if first.all() else b, batch)
-        return np.where(first, self._value(a, batch), self._value(b, batch))
+        return np.where(first, self._arm(a, batch, first), self._arm(b, batch, ~first))
+
+    def _arm(self, value: Value, batch: _Batch, taken: np.ndarray) -> np.ndarray:
+        """A loop that a branch skips is not unfolded there. It would read past the tensor, into other layers."""
+        if (
+            type(value := self._plain(value)) is not Node
+            or value.op != "exit"
+            or value.args[0].parent is not batch.loop
+        ):
+            return self._value(value, batch)
+        rows, taken = np.zeros(batch.count, np.int64), np.broadcast_to(taken, batch.count)
+        rows[taken] = self._later(value, batch.loop, batch.clocks[taken])
+        return rows
 
     def _last(self, loop: Loop, batch: _Batch) -> Any:
         last = self._schedule.resolve(loop.last)
