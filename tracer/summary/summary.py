@@ -229,6 +229,7 @@ class Summary:
         until: int | None = None,
         aliases: np.ndarray | None = None,
         shallow: bool = False,
+        brief: bool = False,
         expand: bool = False,
         dtype: np.dtype = FLOAT,
     ) -> list[Formula]:
@@ -236,11 +237,12 @@ class Summary:
 
         A store with an alias is not looked into: a load of what it wrote is a read at that much higher an address.
         `shallow` keeps only the last iteration of each sum's loops: enough to tell where an element's weights lie.
+        `brief` keeps one term of a sum of many functions, as a pool over activations is.
         """
         with _limited():
             unfolding = Unfolding(self.writers, self._propagation, constants, aliases=aliases, shallow=shallow)
             dag = unfolding.run(addresses, until or self.schedule.end, dtype)
-            read = reader_of(dag, collapse(dag, expand=expand), make, constants, dtype)
+            read = reader_of(dag, collapse(dag, expand=expand), make, constants, dtype, brief=brief)
             return [unshared(read(root), make) for root in dag.roots.tolist()]
 
     def stages(self, inputs: Sequence[range], outputs: list[range]) -> list[Stage]:

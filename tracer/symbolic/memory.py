@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from btdsec.tracer.memory import Spans
 from btdsec.tracer.program import RESERVED, Segment
 from btdsec.tracer.symbolic.guards import Guard
 from btdsec.tracer.symbolic.loops import Loop
@@ -23,7 +24,7 @@ class Memory:
         self.segments = tuple(segments)
         self.address_bits = address_bits
         self.mask = wrap((1 << address_bits) - 1)
-        self.tensors = tuple(tensors)  # their contents vary, even where a segment holds them
+        self._tensors = Spans(tensors)  # their contents vary, even where a segment holds them
         self.assumed: set[int] = set()  # the writable words that were read as integers, and taken as they are here
         self.sizes: set[int] = set()  # the small integers that were read, as from a layer's description
         # Once the call's stores are known: which of some writable words an earlier call may have changed.
@@ -42,11 +43,7 @@ class Memory:
         address = integer(address)
         start = parts(address)[1] & self.mask
         segment = self.segment(start)
-        if (
-            segment is not None
-            and DATA not in free(address)
-            and not any(s.start <= start < s.stop for s in self.tensors)
-        ):
+        if segment is not None and DATA not in free(address) and not self._tensors.overlaps(range(start, start + 1)):
             if isinstance(address, int) and not (segment.writable and self._varies(start, size)):
                 number = int.from_bytes(segment.data[start - segment.address :][:size].tobytes(), "little")
                 self.sizes.update([number] * (0 < number < 1 << 16))
@@ -63,8 +60,7 @@ class Memory:
         """The unsigned numbers at these addresses, and which of them are the same in every call."""
         addresses = addresses & self.mask
         numbers, known = self.stored(addresses, size)
-        for span in self.tensors:
-            known &= (addresses < span.start) | (addresses >= span.stop)
+        known &= ~self._tensors.holds(addresses)
         for segment in self.segments:
             if self.changes is not None and segment.writable:
                 inside = known & (addresses >= segment.address) & (addresses < segment.end)

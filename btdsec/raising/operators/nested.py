@@ -59,7 +59,7 @@ def _own_reads(item: Formula | Term) -> list[int]:
 
 
 def _last_terms(sampled: Sampled[Group]) -> list[Any]:
-    """The few of the base's terms that a loop's last iteration adds. Those of all other elements are cheap to read."""
+    """One of the base's many terms, or none. Its like is cheap to read for every other element."""
     with suppress(Mismatch, UnsupportedError):
         last = [item for item, _ in sampled.fetch(sampled.base[None], None)[0]] if sampled.is_thin else []
         return last if set(last) < {item for item, _ in sampled.values[0]} else []

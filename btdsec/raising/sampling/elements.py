@@ -15,7 +15,7 @@ LONG_SUM_OF_LEVELS = 256  # there it saves less, since the zero point has to be 
 TERMS_AT_ONCE = 1 << 17
 DEAR = 100  # operands in one element's formula; beyond this, the lines of samples are thinned
 LONG_LINE = 1 << 15  # elements, beyond which they are too
-Query = Callable[[np.ndarray, bool], list[Formula]]  # (offsets in the buffer, shallow)
+Query = Callable[[np.ndarray, Depth], list[Formula]]  # at offsets in the buffer
 
 
 def _weighted_terms(formula: Formula, seen: set[Formula]) -> int:
@@ -59,12 +59,12 @@ class Elements:
         step = max(TERMS_AT_ONCE // self.longest if self.longest and answers is self._deep else len(missing), 1)
         for start in range(0, len(missing), step):
             own = missing[start : start + step]
-            answers.update(zip(own, self._query(np.array(own), answers is self._shallow), strict=True))
+            answers.update(zip(own, self._query(np.array(own), answers is self._deep), strict=True))
         return [answers[offset] for offset in offsets]
 
     def at(self, offsets: list[int], deep: Depth) -> list[Formula]:
         if deep is None:
-            return self._ask(self._shallow, offsets)
+            return self._query(np.array(offsets), None)
         if deep or not self._long_kinds:
             formulas = self._ask(self._deep, offsets)
             if len(offsets) == 1 and (length := _weighted_terms(formulas[0], set())) > LONG_SUM:

@@ -17,7 +17,7 @@ from btdsec.graph.ir import FLOAT, Shape, Tensor, constant
 
 T = TypeVar("T")
 U = TypeVar("U")
-# (points, whether every term of long weighted sums is needed). None lets any sum in a loop be cut to its last terms.
+# (points, whether every term of long weighted sums is needed). None cuts a sum of many functions to one.
 Depth = bool | None
 Fetch = Callable[[np.ndarray, Depth], Sequence[T]]
 RANDOM_POINTS = 6

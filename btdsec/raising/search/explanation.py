@@ -17,7 +17,7 @@ from btdsec.raising.operators.lifting import Lifter
 from btdsec.raising.operators.views import expanded
 from btdsec.raising.sampling.canonical_activations import CanonicalActivations
 from btdsec.raising.sampling.elements import LONG_SUM, LONG_SUM_OF_LEVELS, Elements
-from btdsec.raising.sampling.sampled_tensor import Mismatch, require
+from btdsec.raising.sampling.sampled_tensor import Depth, Mismatch, require
 from btdsec.raising.sampling.scope import Region, Scope
 from btdsec.tracer.summary.formulas.formula import Formula, Formulas
 from btdsec.tracer.symbolic.memory import Memory
@@ -87,10 +87,10 @@ class Output:
         self._zero_points, self.absorbed = make.zero_points, make.absorbed
         self.silenced, canonical = make.silenced, (CanonicalActivations(make), CanonicalActivations(make))
 
-        def query(expand: bool, offsets: np.ndarray, shallow: bool) -> list[Formula]:
-            silenced = set(make.silenced)
-            formulas = summary.formulas(locate(offsets), constants, make, shallow=shallow, expand=expand, **window)
-            if shallow and make.levels:  # without most of its terms, a sum may be stuck at a clamp
+        def query(expand: bool, offsets: np.ndarray, deep: Depth) -> list[Formula]:
+            silenced, cut = set(make.silenced), {"shallow": deep is False} | ({"brief": True} if deep is None else {})
+            formulas = summary.formulas(locate(offsets), constants, make, expand=expand, **cut, **window)
+            if not deep and make.levels:  # without most of its terms, a sum may be stuck at a clamp
                 make.silenced.intersection_update(silenced)
             return [canonical[expand](formula) for formula in formulas]
 

@@ -12,12 +12,14 @@ from btdsec.tracer.summary.formulas.formula import Formula, Formulas, Term
 from btdsec.tracer.summary.formulas.identities import idle_operand, simplified
 from btdsec.tracer.summary.formulas.sums import Sums
 
+MANY = 12
 LOWEST, LOWEST_HALF = 0xFF7F_FFFF, 0xC77F_E000  # as float32. A maximum starts from the one of its type
 
 
 class FormulaReader:
-    def __init__(self, dag: Dag, sums: Sums, make: Formulas) -> None:
-        self._dag, self._sums, self._make = dag, sums, make
+    def __init__(self, dag: Dag, sums: Sums, make: Formulas, *, brief: bool = False) -> None:
+        """If `brief`, a sum of many functions keeps only the last."""
+        self._dag, self._sums, self._make, self._brief = dag, sums, make, brief
         self._done: dict[int, Formula] = {}
         # The float that a conversion makes of a level. None for any other row.
         self.converted: Callable[[int], Formula | None] = lambda row: None
@@ -58,7 +60,8 @@ class FormulaReader:
         rows, weights, bias = sums.terms[span], sums.weights[span], float(sums.bias[row])
         reads = self._dag.code[rows] == READ
         terms, late = [], []
-        others = (column[~reads].tolist() for column in (rows, weights, sums.origins[span]))
+        first = -1 if self._brief and (~reads).sum() > MANY else 0
+        others = (column[~reads][first:].tolist() for column in (rows, weights, sums.origins[span]))
         for other, weight, origin in zip(*others, strict=True):
             inner = self.formula(other)
             if inner.bits is not None:

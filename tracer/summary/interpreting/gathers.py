@@ -120,11 +120,11 @@ class Gather(NamedTuple):
 class Masks:
     """The tests of the branches that each insert one byte or skip it, which a masked load has hundreds of.
 
-    Merging their paths inside a sum would never end. So the outer loop that they depend on is found, and unrolled to make them constant.
+    Merging their paths would never end. So the loop that they depend on is found, and unrolled to make them constant.
     """
 
     def __init__(self) -> None:
-        self._seen, self._depth, self._tests = 0, 0, set[Value]()
+        self._seen, self._tests = 0, set[Value]()
         self._kept: set[int] = set()  # the loops that are not unrolled, and in which paths are merged after all
 
     def either(self, loop: Loop, condition: Value, first: Value, second: Value) -> Value:
@@ -134,7 +134,6 @@ class Masks:
             self._seen += 1
             if self._seen > FEW_LANES:
                 self._tests.add(condition)
-                self._depth = max(self._depth, len(loop.nest))
                 return Node("undefined")
         return choice(condition, first, second)
 
@@ -145,8 +144,8 @@ class Masks:
         if not self._tests or not (is_own or loop.parent is None):
             return False
         is_short = is_own and isinstance(loop.last, int) and loop.last < MAX_TILES
-        (unrolled if is_short and self._depth > len(loop.nest) else self._kept).add(loop.address)
-        self._tests, self._depth = set(), 0
+        (unrolled if is_short else self._kept).add(loop.address)
+        self._tests.clear()
         return True
 
 

@@ -290,9 +290,11 @@ class LevelReader:
         raise NoLevelsError(f"it rescales its sums by no known scheme{nearest and f': {nearest}'}")
 
 
-def reader_of(dag: Dag, sums: Sums, make: Formulas, constants: Memory, dtype: np.dtype) -> Callable[[int], Formula]:
+def reader_of(
+    dag: Dag, sums: Sums, make: Formulas, constants: Memory, dtype: np.dtype, *, brief: bool = False
+) -> Callable[[int], Formula]:
     """The function from a root to its formula, where the roots are elements of this type."""
-    floats = FormulaReader(dag, sums, make)
+    floats = FormulaReader(dag, sums, make, brief=brief)
     levels = LevelReader(dag, make, constants, floats.formula)
 
     def converted(row: int) -> Formula | None:
