@@ -31,7 +31,7 @@ from btdsec.tracer.errors import (
 )
 from btdsec.tracer.program import Program
 from btdsec.tracer.runners import Runner
-from btdsec.verification import Verification, answers_alike, check_kernels, check_whole
+from btdsec.verification import Verification, answers_alike, caveats_of_ties, check_kernels, check_whole
 from btdsec.verification.observations import Observation, Observer
 
 log = logging.getLogger(__name__)
@@ -163,7 +163,7 @@ def _verify(raised: Raised, network: Graph, observer: Observer, program: Program
         runner.name,
         not program.shows_tensors,
         constant=answers_alike(observations),
-        caveats=(*raised.caveats, *size, *caveats.of_supplied(program.image)),
+        caveats=(*raised.caveats, *size, *caveats_of_ties(whole), *caveats.of_supplied(program.image)),
     )
 
 

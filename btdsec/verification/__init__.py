@@ -141,12 +141,19 @@ def _with_ties(differences: Differences, raw: Graph, observations: Sequence[Obse
     runs = _runs(observations)
     batch = [np.stack(rows) for rows in zip(*(runs[run].inputs for run in failed), strict=True)]
     spreads = [own.reshape(len(failed), -1).max(1) for own in Ties(raw).spread(batch)]
+    tied = [not d.passed and d.absolute <= TIE_MARGIN * spreads[d.output][failed.index(d.run)] for d in differences]
     return tuple(
-        d
-        if d.passed
-        else dataclasses.replace(d, passed=d.absolute <= TIE_MARGIN * spreads[d.output][failed.index(d.run)])
-        for d in differences
+        dataclasses.replace(d, passed=True, tied=True) if own else d for d, own in zip(differences, tied, strict=True)
     )
+
+
+def caveats_of_ties(whole: Differences) -> list[str]:
+    runs, tied = {d.run for d in whole}, {d.run for d in whole if d.tied}
+    sentence = (
+        f"On {len(tied)} of {len(runs)} inputs the two differ, by no more than ties between levels can explain. "
+        "A fault that small would not show there."
+    )
+    return [sentence] * bool(tied)
 
 
 def check_network(

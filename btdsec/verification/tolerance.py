@@ -33,6 +33,7 @@ class Difference:
     compared: int  # elements
     output: int = 0
     run: int = 0  # which of the whole network's inputs
+    tied: bool = False  # it passed only because rounding ties can move the result as far
 
     def __str__(self) -> str:
         return f"on {self.input} inputs: by up to {self.absolute:.3g}, or {self.relative:.2g} times the signal"

@@ -55,7 +55,8 @@ def _evaluated(
     terms: Iterable[tuple[Term, float]], x: Formula, grid: np.ndarray, given: Mapping[Term, np.ndarray] | None = None
 ) -> tuple[np.ndarray, dict[Formula | Term, Any]]:
     """The curve, and the values of all its parts."""
-    done: dict[Formula | Term, Any] = {x: grid, **(given or {})}
+    done: dict[Formula | Term, Any] = {x: grid}
+    done.update((given or {}).items())
     if x.term is not None:
         done[x.term] = grid
 

@@ -76,8 +76,8 @@ class LevelReader:
             return self._in_mantissa(row)
         formula = self._closed(self._pending(int(self._dag.args[0, row])), WIDTHS[:1])[0].formula
         self._note_idle_tests()
-        is_accumulator = len(formula.addresses) > 1 or (formula.origins >= 0).any()
-        is_accumulator |= any(own.size == 4 and own.start <= formula.anchor < own.stop for own in self._make.levels)
+        is_stored = any(own.size == 4 and own.start <= formula.anchor < own.stop for own in self._make.levels)
+        is_accumulator = is_stored or len(formula.addresses) > 1 or (formula.origins >= 0).any()
         return self._make.of("accumulator", formula) if is_accumulator else formula
 
     def _in_mantissa(self, row: int) -> Formula | None:
