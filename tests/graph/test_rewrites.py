@@ -244,6 +244,13 @@ def test_local_response_norm(pooled):
     assert graph.outputs[0].attrs == {"size": 5, "alpha": 1e-4, "beta": 0.75, "bias": 2}
 
 
+def test_a_vector_that_was_multiplied_into_both_arms_of_an_elu():
+    x, gain = source(4, 3), weights(4, 1)
+    falling = op("Max", add(mul(op("Exp", x), -1), 1), 0)
+    y = add(add(mul(op("Max", x, 0), gain), weights(4, 1)), mul(falling, constant(-gain.value)))
+    assert operators(simplified(y)) == ["Elu", "Mul", "Add"]
+
+
 def test_channel_shuffle():
     y = transpose(reshape(source(6, 4, 5), (1, 2, 3, 20)), (0, 2, 1, 3))
     assert operators(simplified(reshape(y, (1, 6, 4, 5)))) == ["ChannelShuffle"]

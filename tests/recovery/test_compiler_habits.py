@@ -9,6 +9,8 @@ from torch.nn import functional
 from vendor_samples import INPUTS, library, loaded_answers, plain, recovers
 
 import btdsec
+from btdsec.compiling import export_onnx
+from btdsec.demos.digits_int8 import quantised
 from btdsec.graph.runtime import evaluate
 
 
@@ -82,3 +84,48 @@ def test_a_build_for_a_fixed_batch(build):
     with btdsec.decompile(build(module, (4, 2, 8, 8))) as recovered:
         assert recovered.module(x).detach().numpy() == pytest.approx(module(x).detach().numpy(), abs=1e-4)
         assert recovered.binary(x.numpy()) == pytest.approx(module(x).detach().numpy(), abs=1e-4)
+
+
+def test_a_relu_whose_successor_is_carried_into_both_branches(tmp_path):
+    code = """MODEL {
+        float h[6];
+        EACH(o, 6) {
+            float s = 0; EACH(i, 21) s += w[21 * o + i] * x[i];
+            if (o == 5) { if (s > 0) { h[o] = x[o] + s; __asm__ volatile(""); } else h[o] = x[o]; }
+            else h[o] = x[o] + (s > 0 ? s : 0);
+        }
+        second(w + 126, h, y);
+    }"""
+    path = library(tmp_path, code)
+    with btdsec.decompile(path) as recovered:
+        assert {kernel["method"] for kernel in recovered.report["kernels"]} == {"summary"}
+        assert recovered.report["model"]["operators"]["Linear"] == 2
+    recovers(path, loaded_answers(path))
+
+
+def test_a_dense_layer_over_a_map_is_no_transposed_convolution(tmp_path):
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Conv2d(2, 3, 3, bias=False), nn.ReLU(), nn.Flatten(), nn.Linear(36, 4, bias=False))
+    code = f"""#define EACH(i, n) for (int i = 0; i < (n); i++)
+    static const float u[] = {{{numbers(module[0].weight.detach().numpy())}}};
+    static const float v[] = {{{numbers(module[3].weight.detach().numpy())}}};
+    void model(const float *x, float *y) {{
+        float h[36];
+        EACH(o, 3) EACH(r, 3) EACH(c, 4) {{
+            float s = 0;
+            EACH(k, 2) EACH(i, 3) EACH(j, 3) s += u[o * 18 + k * 9 + i * 3 + j] * x[k * 30 + (r + i) * 6 + c + j];
+            h[o * 12 + r * 4 + c] = s > 0 ? s : 0;
+        }}
+        EACH(o, 4) {{ float s = 0; EACH(i, 36) s += v[36 * o + i] * h[i]; y[o] = s; }}
+    }}"""
+    with btdsec.decompile(compile_c(code, tmp_path / "model.so")) as recovered:
+        assert [recovered.report["model"]["operators"].get(op) for op in ("Conv", "Linear")] == [1, 1]
+
+
+def test_a_byte_wide_bound_of_a_threaded_clamp(build):
+    """The two elements that SSE has left over in each row are clamped by a branch."""
+    torch.manual_seed(0)
+    x = torch.randn(8, 2, 10, 15)
+    source = quantised(export_onnx(nn.Conv2d(2, 4, 3, padding=1), x[:1]), x.numpy())
+    with btdsec.decompile(build(source, cpu="sse")) as recovered:
+        assert recovered.report["model"]["operators"]["QuantConv"] == 1

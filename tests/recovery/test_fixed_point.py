@@ -43,3 +43,16 @@ def test_every_bit_is_recovered(target, body, rounding, dead, tmp_path):
 def test_an_unknown_rounding_is_refused_with_accumulators(tmp_path):
     with pytest.raises(BtdsecError, match="accumulator"):
         btdsec.decompile(compile_c(source("table", "jammed"), tmp_path / "model.so"))
+
+
+def test_a_pool_that_rounds_in_lanes_of_16_bits(tmp_path):
+    code = """#include <stdint.h>
+    void model(const int8_t *restrict x, int8_t *restrict y) {
+        for (int r = 0; r < 3; r++) for (int c = 0; c < 4; c++) for (int k = 0; k < 6; k++) {
+            const int8_t *at = x + (2 * r * 9 + 2 * c) * 6 + k;
+            int32_t s = at[0] + at[6] + at[54] + at[60];
+            *y++ = (s > 0 ? s + 2 : s - 2) / 4;
+        }
+    }"""
+    with btdsec.decompile(compile_c(code, tmp_path / "model", BUILDS["clang"])) as recovered:
+        assert recovered.report["model"]["operators"]["Rescale"] == 1

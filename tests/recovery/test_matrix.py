@@ -33,6 +33,7 @@ from torch.nn import functional
 import btdsec
 from btdsec.compiling import export_onnx
 from btdsec.demos.digits_int8 import quantised
+from btdsec.graph.pytorch import lower
 from btdsec.graph.runtime import evaluate
 
 PORTS = "-DINPUT=0 -DOUTPUT=32"
@@ -124,6 +125,38 @@ def test_int8_from_iree(cpu, first, shape, lenet, tmp_path):
         assert recovered.report["model"]["operators"]["QuantLinear"] == 1
         got = evaluate(recovered.graph, [x.numpy()])[0]
     assert np.isclose(got, expected, atol=1e-5).mean() > 0.9  # a tie may round the other way
+
+
+class Downsampling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.wide, self.narrow = nn.Conv2d(32, 16, 3, 2, 1), nn.Conv2d(32, 16, 1, 2)
+        self.head = nn.Sequential(nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 9))
+
+    def forward(self, x):
+        return self.head(self.wide(x) + self.narrow(x))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_an_int8_residual_block_from_iree(tmp_path):
+    """Its bytes are gathered lane by lane and under masks, its sums are long, and a pool takes in their rescaling."""
+    torch.manual_seed(0)
+    x = (torch.randn(20, 32, 14, 14) + torch.randn(20, 32, 1, 1)).relu()
+    source = quantised(export_onnx(Downsampling(), x[:1]), x.numpy())
+    onnx.save(source, tmp_path / "source.onnx")
+    with btdsec.decompile(iree_from(tmp_path / "source.onnx", "x86_64-linux-gnu", "haswell")) as recovered:
+        found = [w.tobytes() for w in lower(recovered.graph).weights.values() if w.dtype == np.int8]
+        assert np.isclose(evaluate(recovered.graph, [x.numpy()])[0], recovered.binary(x.numpy())).mean() > 0.9
+    weights = [t.raw_data for t in source.graph.initializer if t.data_type == onnx.TensorProto.INT8 and t.dims[1:]]
+    assert sorted(found) == sorted(weights)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_softmax_of_long_sums_from_iree(tmp_path):
+    torch.manual_seed(0)
+    module, x = nn.Sequential(nn.Linear(200, 7), nn.Softmax(1)), torch.randn(1, 200)
+    path = iree(module, (x,), tmp_path, "x86_64-linux-gnu", "haswell")
+    assert_summarised(path, [x], module(x).detach(), {"Linear": 1, "Softmax": 1})
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

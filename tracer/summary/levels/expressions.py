@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,30 +45,28 @@ class Expressions:
 
     def fixed(self, number: int, position: int, value: int) -> int:
         """The expression of two variables with one held at a value, as an expression of the other."""
+        return self._of_one(number, 1 - position, lambda _: self.of("constant", value))
+
+    def tied(self, number: int, position: int, offset: int, shift: int) -> int:
+        """In the variable at `position` alone, x, where the other is `(x + offset) >> shift`."""
+        x = self.of("variable", 0, EXACT)
+        other = self.of("sar", self.of("add", x, self.of("constant", offset)), self.of("constant", shift))
+
+        def known_in(bits: int) -> int:
+            noise = self.of("shl", self.of("or", x, self.of("constant", 1)), self.of("constant", bits))
+            return other if bits == EXACT else self.of("add", other, noise)
+
+        return self._of_one(number, position, known_in)
+
+    def _of_one(self, number: int, kept: int, other: Callable[[int], int]) -> int:
+        """With one of two variables replaced. `other` is given the number of its bits that are known."""
         done: dict[int, int] = {}
         for part in self.parts(number):
             op, args = self.steps[part]
             if op == "variable":
-                done[part] = self.of("constant", value) if args[0] == position else self.of(op, 0, args[1])
+                done[part] = self.of(op, 0, args[1]) if args[0] == kept else other(args[1])
             else:
                 done[part] = part if op == "constant" else self.of(op, *[done[arg] for arg in args])
-        return done[number]
-
-    def tied(self, number: int, position: int, offset: int, shift: int) -> int:
-        """In the variable at `position` alone, x, where the other is `(x + offset) >> shift`."""
-        done: dict[int, int] = {}
-        x, (offset, shift, one) = self.of("variable", 0, EXACT), (self.of("constant", n) for n in (offset, shift, 1))
-        for part in self.parts(number):
-            op, args = self.steps[part]
-            if op != "variable":
-                done[part] = part if op == "constant" else self.of(op, *[done[arg] for arg in args])
-            elif args[0] == position:
-                done[part] = self.of(op, 0, args[1])
-            else:
-                done[part] = self.of("sar", self.of("add", x, offset), shift)
-                if args[1] != EXACT:  # its upper bits stay unknown
-                    noise = self.of("shl", self.of("or", x, one), self.of("constant", args[1]))
-                    done[part] = self.of("add", done[part], noise)
         return done[number]
 
     def parts(self, number: int) -> list[int]:
