@@ -98,8 +98,8 @@ def test_a_relu_whose_successor_is_carried_into_both_branches(tmp_path):
     }"""
     path = library(tmp_path, code)
     with btdsec.decompile(path) as recovered:
-        assert {kernel["method"] for kernel in recovered.report["kernels"]} == {"summary"}
-        assert recovered.report["model"]["operators"]["Linear"] == 2
+        operators = recovered.report["model"]["operators"]
+        assert (operators["Linear"], operators.get("Relu"), operators.get("Where")) == (2, 1, None)
     recovers(path, loaded_answers(path))
 
 
