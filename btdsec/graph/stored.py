@@ -40,6 +40,12 @@ class WeightAddresses:
         """The lowest address and the highest."""
         return int((self.first + self.relative.min(1)).min()), int((self.first + self.relative.max(1)).max())
 
+    @property
+    def has_repeats(self) -> bool:
+        """Whether some of its first rows share a weight."""
+        some = self.at(np.arange(min(self.shape[0], 64)), np.arange(min(self.shape[1], 256)))
+        return len(np.unique(some)) < some.size
+
     def at(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """The addresses of every pair of these rows and columns."""
         return (

@@ -129,3 +129,40 @@ def test_a_byte_wide_bound_of_a_threaded_clamp(build):
     source = quantised(export_onnx(nn.Conv2d(2, 4, 3, padding=1), x[:1]), x.numpy())
     with btdsec.decompile(build(source, cpu="sse")) as recovered:
         assert recovered.report["model"]["operators"]["QuantConv"] == 1
+
+
+CONVOLVE = """#define EACH(i, n) for (int i = 0; i < (n); i++)
+static inline void convolve(const float *x, const float *w, float *y, int in, int out, int H, int W, int h, int v,
+                            int stride, int dilation, int groups) {
+    int rows = (H - 1) / stride + 1, columns = (W - 1) / stride + 1, own = in / groups;
+    EACH(o, out) EACH(r, rows) EACH(c, columns) {
+        float s = 0;
+        EACH(k, own) EACH(i, h) EACH(j, v) {
+            int p = r * stride + (i - h / 2) * dilation, q = c * stride + (j - v / 2) * dilation;
+            if (p >= 0 && p < H && q >= 0 && q < W)
+                s += w[((o * own + k) * h + i) * v + j] * x[((o / (out / groups) * own + k) * H + p) * W + q];
+        }
+        *y++ = s > 0 ? s : 0;
+    }
+}
+"""
+
+
+@pytest.mark.parametrize(
+    ("sides", "first", "second"),
+    [
+        ((35, 27), (3, 8, 1, 1, 1, 1, 1), (8, 8, 1, 3, 2, 1, 8)),  # the first layer shows no sides
+        ((6, 10), (3, 10, 3, 3, 1, 1, 1), (10, 16, 5, 3, 1, 2, 2)),  # rows of one parity could be channels
+    ],
+)
+def test_shapes_that_other_shapes_also_fit(sides, first, second, tmp_path):
+    rng, code, calls, shapes = np.random.default_rng(0), CONVOLVE, "", []
+    for (inner, outer, high, wide, *rest), name, ports in zip(
+        (first, second), "uv", ("x, u, h", "h, v, y"), strict=True
+    ):
+        shapes.append((outer, inner // rest[-1], high, wide))
+        code += f"static const float {name}[] = {{{numbers(rng.standard_normal(shapes[-1], np.float32))}}};"
+        calls += f"convolve({ports}, {numbers([inner, outer, *sides, high, wide, *rest])});"
+    code += f"void model(const float *x, float *y) {{ static float h[{first[1] * np.prod(sides)}]; {calls} }}"
+    with btdsec.decompile(compile_c(code, tmp_path / "model.so")) as recovered:
+        assert [tuple(weight.shape) for weight in recovered.module.parameters()] == shapes

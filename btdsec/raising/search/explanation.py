@@ -45,7 +45,7 @@ class _Awkwardness(NamedTuple):
     """Signs that another layout may explain a kernel more simply, the gravest first."""
 
     gathers: int
-    sparse_weights: int  # under a wrong shape, a small kernel may still fit as a larger one with holes
+    sparse_weights: int  # under a wrong shape, a small kernel may still fit as a larger one with holes or repeats
     contrived: int  # transposed convolutions that stand for something plainer
     transposes: int
 
@@ -55,6 +55,7 @@ def _awkwardness(tensor: Tensor, known: Iterable[Tensor]) -> _Awkwardness:
     weights = [step.inputs[1] for step in steps if step.op in PRODUCTS and step.inputs[1].op == "Constant"]
     # Zeros that the binary stores, as a pruned or quantised layer has many, are no holes.
     sparse = sum(own.value.size for own in weights if not own.stored and (own.value.flat[:4096] == 0).mean() > SPARSE)
+    sparse += sum(own.value.size for own in weights if own.stored and own.stored[0].addresses.has_repeats)
     ops = [step.op for step in steps]
     contrived = sum(step.op == "ConvTranspose" and _is_contrived(step) for step in steps)
     # A gather that only puts constant channels back among the others is the same under any shape.
