@@ -149,7 +149,7 @@ def _for_source(current: Layout, found: Sequence[Reads], *, settled: bool) -> li
         scored[current] = 0
     channels = current.shape[0] if len(current.shape) == 3 else None
     ranked = sorted(scored, key=lambda layout: (scored[layout], layout.shape[0] != channels, *oddness(layout)))
-    # Layers with 1×1 windows show the channels, and leave the sides open.
+    # Pointwise layers show the channels, and leave the sides open.
     other_sides = [layout for layout in ranked if (layout.shape[0], layout.is_plain) == (channels, current.is_plain)]
     return list(dict.fromkeys([*ranked[:3], current, *other_sides[:3]]))
 
