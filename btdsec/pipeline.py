@@ -31,7 +31,7 @@ from btdsec.tracer.errors import (
 )
 from btdsec.tracer.program import Program
 from btdsec.tracer.runners import Runner
-from btdsec.verification import Verification, answers_alike, caveats_of_ties, check_kernels, check_whole
+from btdsec.verification import Verification, answers_alike, caveats_of_rounding, check_kernels, check_whole
 from btdsec.verification.observations import Observation, Observer
 
 log = logging.getLogger(__name__)
@@ -156,6 +156,7 @@ def _verify(raised: Raised, network: Graph, observer: Observer, program: Program
     observations = observer.results(raised.graph) + observer.on_constants(raised.compared)
     whole = check_whole(raised, network, observations)
     size = caveats.of_size(network, raised.stored, is_half=raised.is_half)
+    rounding = caveats_of_rounding(whole, raised.graph)
     return Verification(
         raised.kernels,
         check_kernels(raised, observations),
@@ -163,7 +164,7 @@ def _verify(raised: Raised, network: Graph, observer: Observer, program: Program
         runner.name,
         not program.shows_tensors,
         constant=answers_alike(observations),
-        caveats=(*raised.caveats, *size, *caveats_of_ties(whole), *caveats.of_supplied(program.image)),
+        caveats=(*raised.caveats, *size, *rounding, *caveats.of_supplied(program.image)),
     )
 
 

@@ -142,18 +142,19 @@ def _with_ties(differences: Differences, raw: Graph, observations: Sequence[Obse
     batch = [np.stack(rows) for rows in zip(*(runs[run].inputs for run in failed), strict=True)]
     spreads = [own.reshape(len(failed), -1).max(1) for own in Ties(raw).spread(batch)]
     tied = [not d.passed and d.absolute <= TIE_MARGIN * spreads[d.output][failed.index(d.run)] for d in differences]
-    return tuple(
-        dataclasses.replace(d, passed=True, tied=True) if own else d for d, own in zip(differences, tied, strict=True)
-    )
+    excuse = partial(dataclasses.replace, passed=True, excused=True)
+    return tuple(excuse(d) if own else d for d, own in zip(differences, tied, strict=True))
 
 
-def caveats_of_ties(whole: Differences) -> list[str]:
-    runs, tied = {d.run for d in whole}, {d.run for d in whole if d.tied}
+def caveats_of_rounding(whole: Differences, raw: Graph) -> list[str]:
+    """Names the differences that were excused: any level of a quantised network, and a large one of any other."""
+    least, cause = (0.0, "ties between levels") if rounds(raw) else (MEANINGFUL, "the last bits of its sums")
+    runs, excused = {d.run for d in whole}, {d.run for d in whole if d.excused and d.relative > least}
     sentence = (
-        f"On {len(tied)} of {len(runs)} inputs the two differ, by no more than ties between levels can explain. "
+        f"On {len(excused)} of {len(runs)} inputs the two differ, by no more than {cause} can explain. "
         "A fault that small would not show there."
     )
-    return [sentence] * bool(tied)
+    return [sentence] * bool(excused)
 
 
 def check_network(

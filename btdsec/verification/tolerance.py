@@ -33,7 +33,7 @@ class Difference:
     compared: int  # elements
     output: int = 0
     run: int = 0  # which of the whole network's inputs
-    tied: bool = False  # it passed only because rounding ties can move the result as far
+    excused: bool = False  # it passed only because jitter or a tipped tie can move the result as far
 
     def __str__(self) -> str:
         return f"on {self.input} inputs: by up to {self.absolute:.3g}, or {self.relative:.2g} times the signal"
@@ -76,7 +76,8 @@ def compare(
     usual = max(size.mean(dtype=np.float64), summed)
     excess = float((error - TOLERANCE * scale - rounding * (size + np.float32(usual))).max())
     passed = excess <= _FLOOR or excess <= _JITTER_MARGIN * noise()
-    return Difference(name, float(error.max()), float((error / scale).max()), passed, expected.size)
+    relative, excused = float((error / scale).max()), passed and excess > _FLOOR
+    return Difference(name, float(error.max()), relative, passed, expected.size, excused=excused)
 
 
 def sensitivity(function: ArrayFunction, inputs: Sequence[np.ndarray], output: int) -> float:

@@ -11,10 +11,12 @@ from torch import nn
 
 import btdsec
 from btdsec import pipeline
-from btdsec.graph.ir import Graph, Tensor, constant, in_order
+from btdsec.graph.ir import Graph, Tensor, constant, elementwise, in_order
 from btdsec.graph.rewrites.engine import with_inputs
 from btdsec.raising.result import Raised
 from btdsec.tracer.errors import UnsupportedError, VerificationError
+from btdsec.verification import caveats_of_rounding, check_whole
+from btdsec.verification.observations import Observation
 
 
 def edited(graph, op, change):
@@ -133,3 +135,24 @@ def test_rounding_in_an_ill_conditioned_kernel_passes(build):
     dense.weight.data *= 300
     with btdsec.decompile(build(nn.Sequential(dense, nn.Tanh()), (1, 2048))) as recovered:
         assert recovered.report["verification"]["passed"]
+
+
+@pytest.mark.parametrize(
+    ("op", "gain", "value", "answer", "passed", "cause"),
+    [
+        pytest.param("Round", 1, 2.5, 2, True, None, id="equal"),
+        pytest.param("Round", 1, 2.5, 3, True, "ties between levels", id="tie-within-jitter"),
+        pytest.param("Round", 1, 2.4997, 3, True, "ties between levels", id="tie-beyond-jitter"),
+        pytest.param("Round", 1, 2.3, 3, False, None, id="no-tie"),
+        pytest.param("Tanh", 1e6, 2, 0.5, True, "the last bits of its sums", id="ill-conditioned"),
+    ],
+)
+def test_the_verdict_names_every_difference_that_rounding_excused(op, gain, value, answer, passed, cause):
+    x = Tensor("Input", (), (1, 1))
+    scaled = elementwise("Mul", elementwise("Add", x, constant(-2)), constant(gain))
+    graph = Graph((x,), (elementwise(op, scaled if op == "Tanh" else x),))
+    inputs, outputs, spare = ((np.float32([number]),) for number in (value, answer, 0))
+    whole = check_whole(Raised(graph, ()), graph, [Observation("ordinary", inputs, outputs, {}, {}, spare)])
+    assert [difference.passed for difference in whole] == [passed]
+    caveats = caveats_of_rounding(whole, graph)
+    assert [f"by no more than {cause} can" in caveat for caveat in caveats] == [True] * bool(cause)
