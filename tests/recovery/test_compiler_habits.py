@@ -37,6 +37,16 @@ def test_a_masked_store_writes_only_its_lanes(tmp_path):
     recovers(library(tmp_path, f"\n{code}", LIBRARY["avx2"]), plain())
 
 
+def test_a_masked_load_of_pairs_follows_the_sign_of_each_upper_word(tmp_path):
+    code = """#include <immintrin.h>
+    MODEL { float h[8] = {0}, z[8]; first(w, x, h);
+        __m256i mask = _mm256_setr_epi32(0, -1, -1, 0, -1, -1, 0, 0);
+        _mm256_storeu_si256((__m256i *)z, _mm256_maskload_epi64((long long *)h, mask));
+        EACH(i, 3) y[i] = z[2 * i] + z[2 * i + 1] + h[i]; }"""
+    path = library(tmp_path, f"\n{code}", LIBRARY["avx2"])
+    recovers(path, loaded_answers(path))
+
+
 def test_an_activation_that_is_interpolated_from_a_table(tmp_path):
     code = f"""static const float knots[] = {{{numbers(np.tanh(np.linspace(-4, 4, 65)).astype("f4"))}}};
     MODEL {{

@@ -204,14 +204,18 @@ def _extend(extend: Callable[[Value, int], Value], narrow: int, wide: int) -> Ha
     return widen
 
 
-def _masked_move(m: Machine, i: Instruction) -> None:
-    target, mask, source = i.operands
-    enabled = [truth_of(word) or is_negative(word, 32) for word in mask.words(m)]
-    if isinstance(target, X86Address):
-        for k, (condition, word) in enumerate(zip(enabled, source.words(m), strict=True)):
-            m.store_if(condition, add(target.at(m), 4 * k), word)
-    else:
-        put(m, i, [choice(condition, word, 0) for condition, word in zip(enabled, source.words(m), strict=True)])
+def _masked_move(bits: int) -> Handler:
+    def move(m: Machine, i: Instruction) -> None:
+        target, mask, source = i.operands
+        signs = [lane[-1] for lane in groups(mask.words(m), bits) for _ in lane]
+        enabled = [truth_of(word) or is_negative(word, 32) for word in signs]
+        if isinstance(target, X86Address):
+            for k, (condition, word) in enumerate(zip(enabled, source.words(m), strict=True)):
+                m.store_if(condition, add(target.at(m), 4 * k), word)
+        else:
+            put(m, i, [choice(condition, word, 0) for condition, word in zip(enabled, source.words(m), strict=True)])
+
+    return move
 
 
 def lane_addresses(m: Machine, operand: X86Address, bits: int) -> list[Value]:
@@ -294,7 +298,8 @@ HANDLERS: dict[str, Handler] = {
         for kind, extend in {"z": zext, "s": sext}.items()
         for a, b in ("bw", "bd", "bq", "wd", "wq", "dq")
     },
-    **dict.fromkeys(("maskmovps", "pmaskmovd"), _masked_move),
+    **dict.fromkeys(("maskmovps", "pmaskmovd"), _masked_move(32)),
+    **dict.fromkeys(("maskmovpd", "pmaskmovq"), _masked_move(64)),
     **{name.format("gather"): _gather(*widths) for name, widths in INDEXED.items()},
     "zeroupper": _zero_upper,
 }
