@@ -12,6 +12,7 @@ Operation = Callable[..., Any]
 FLOAT = np.dtype(np.float32)
 FLOAT_SIZE = 4  # bytes
 LOW_WORD = np.uint64(0xFFFF_FFFF)
+QUIET_NAN_BIT = 1 << 22
 
 
 def _unsigned(x: Any) -> np.ndarray:
@@ -35,6 +36,12 @@ def to_float(bits: Any) -> np.ndarray:
 
 def to_bits(number: Any) -> np.ndarray:
     return np.asarray(number, np.float32).view(np.uint32).astype(np.int64)
+
+
+def _from_half(bits: Any) -> np.ndarray:
+    """Processors make a signalling NaN quiet as they widen it, and NumPy need not."""
+    half = np.asarray(bits).astype(np.uint16).view(np.float16)
+    return to_bits(half) | np.isnan(half) * QUIET_NAN_BIT
 
 
 ONE = int(to_bits(1))
@@ -95,7 +102,7 @@ OPERATIONS: dict[str, Operation] = {
     **{name: _on_bits(operation, _signed) for name, operation in COMPARISONS.items()},
     "itof": to_bits,
     "ftoi": lambda a: _signed(to_float(a)),
-    "htof": lambda a: to_bits(np.asarray(a).astype(np.uint16).view(np.float16)),
+    "htof": _from_half,
     "ftoh": lambda a: _signed(to_float(a).astype(np.float16).view(np.uint16)),
 }
 
