@@ -15,7 +15,7 @@ Extent = tuple[Path, range]
 def of_calls(calls: Iterable[Call]) -> list[Extent]:
     """The constants that the container passes to these calls."""
     arrays = (view.buffer.data for call in calls for view in call.inputs if view.buffer.data is not None)
-    return _merged(found for array in arrays if (found := origin_of(array)))
+    return merged(found for array in arrays if (found := origin_of(array)))
 
 
 def at_addresses(program: Program, spans: Iterable[range]) -> list[Extent]:
@@ -26,10 +26,10 @@ def at_addresses(program: Program, spans: Iterable[range]) -> list[Extent]:
             start, stop = max(span.start - segment.address, 0), max(span.stop - segment.address, 0)
             held = (segment.data if segment.source is None else segment.source)[start:stop]
             found += [origin] if len(held) and (origin := origin_of(held)) else []
-    return _merged(found)
+    return merged(found)
 
 
-def _merged(extents: Iterable[Extent]) -> list[Extent]:
+def merged(extents: Iterable[Extent]) -> list[Extent]:
     by_file: dict[Path, list[range]] = {}
     for path, span in extents:
         by_file.setdefault(path, []).append(span)

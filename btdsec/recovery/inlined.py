@@ -142,6 +142,6 @@ class Stages:
         notes = caveats.of_nan_tests(self._summary.nan_tests()) + caveats.of_transcriptions(kernels)
         if self._call.frame.unspecified is not None:
             notes += caveats.of_returned(self._program.image, self._call.frame, self._summary)
-        extents = stored.at_addresses(self._program, self._summary.constants_read(self._outputs))
+        extents = stored.merged(extent for kernel in kernels for extent in kernel.stored)
         graph = vocabulary.bounded(Graph(sources, tuple(results)))
         return Raised(graph, tuple(kernels), tuple(notes), frozenset(compared), (*extents,))

@@ -64,11 +64,11 @@ class Printer:
 
     def _bare(self, value: Value, kind: str) -> str:
         """A value without the brackets that it would need as an operand."""
-        text, simple = self._value(value, kind), self._summary.graph.simple(value)
+        text, simple = self._value(value, kind), self._summary.operands.simple(value)
         return text[1:-1] if isinstance(simple, Node) and text.startswith("(") else text
 
     def _value(self, value: Any, kind: str) -> str:
-        value, self._left = self._summary.graph.simple(value), self._left - 1
+        value, self._left = self._summary.operands.simple(value), self._left - 1
         if isinstance(value, int):
             return self._number(value, kind)
         if self._left < 0:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 import numpy as np
 
@@ -16,7 +16,8 @@ from btdsec.tracer.memory import Spans
 from btdsec.tracer.program import Frame, Image, Unknown
 from btdsec.tracer.summary.accesses import origins
 from btdsec.tracer.summary.accesses.copy_propagation import CopyPropagation
-from btdsec.tracer.summary.accesses.dependences import Dependences, varies
+from btdsec.tracer.summary.accesses.dependences import Dependences
+from btdsec.tracer.summary.accesses.operands import LOADS, Operands, varies
 from btdsec.tracer.summary.accesses.reaching_stores import ReachingStores
 from btdsec.tracer.summary.accesses.schedule import Schedule
 from btdsec.tracer.summary.accesses.sources import Dataflow
@@ -89,7 +90,11 @@ class Summary:
             raise refusal
         self.memory.changes = self._changes
         self.memory.in_array = lambda address: self.writers.in_array(address & self.memory.mask)
+        self._propagate()
+
+    def _propagate(self) -> None:
         self._propagation = CopyPropagation(self.writers, self.memory.mask)
+        self.operands = Operands(self.writers, self._propagation)
 
     def _interpret(self, tensors: tuple[range, ...], stale: set[tuple[int, int]]) -> None:
         isa, returned = instruction_set(self._image), False
@@ -156,7 +161,7 @@ class Summary:
             addresses, until = np.array([address & self.memory.mask]), max(self.schedule.time(site.tick), 1)
             writer = self.writers.find(addresses, np.array([until]))[0][0]
             if writer >= 0:
-                copied = self.graph.roots(writer)[0] in self.graph.access_of
+                copied = type(value := self.operands.stored(writer)) is Node and value.op in LOADS
                 found = copied and self.formulas(addresses, self.memory, Formulas(()), until=until)[0]
                 is_read = found and not found.terms and len(found.addresses) == 1
                 return (found and is_read and self._input_name(found.anchor)) or "a computed value"
@@ -166,54 +171,53 @@ class Summary:
     def wording(self) -> Wording:
         return Wording(self.memory, self._source)
 
-    @cached_property
-    def graph(self) -> Dependences:
-        with _limited():
-            return Dependences(self.writers, self._propagation, self.memory.mask)
-
     def variants(
         self, addresses: np.ndarray, size: int, constants: Memory, until: int | None, cuts: np.ndarray | None
     ) -> Variants:
         """The variants of a tensor's elements. The last are kept for other calls, unless weights decided them."""
-        key = int(addresses[0]), len(addresses), until
-        if key not in self._variants:
+        key, until = (int(addresses[0]), len(addresses), until), until or self.schedule.end
+        known = self._variants.get(key)
+        if known is None or not known.segments_read <= set(self.memory.segments):
             with _limited():
-                find = partial(Variants, self.graph, constants, addresses, size, until or self.schedule.end, cuts)
-                found = found if (found := find()).is_sure else find(exact=True)
-            if not found.segments_read <= set(self.memory.segments):
-                return found
-            self._variants = {key: found}
+                last, times = (known.last, known.times) if known else self.writers.find_all(addresses, until, size)
+                find = partial(Variants, known.graph if known else self._behind(last, cuts), constants, last, times)
+                self._variants = {key: found if (found := find()).is_sure else find(exact=True)}
         return self._variants[key]
+
+    def _behind(self, stores: np.ndarray, cuts: np.ndarray | None = None) -> Dependences:
+        """The graph of all that these stores depend on. A store of -1 stands for none."""
+        with _limited():
+            finals = np.flatnonzero(np.bincount(stores + 1)[1:]).tolist()
+            return Dependences(self.operands, self.memory.mask, finals, cuts)
 
     def account_for(self, outputs: Sequence[range]) -> None:
         """Refuse whatever reaches the outputs from neither the file, its set-up nor the call's own input."""
-        reached, unknown = self._reached(outputs), self._image.unknown
+
+        @cache
+        def graph() -> Dependences:
+            found = [self.writers.find_all(np.array(span), self.schedule.end, span.step)[0] for span in outputs]
+            return self._behind(np.concatenate(found))
+
+        self._check_unknown(graph)
+        state = Spans(range(at, at + 4) for at in self._state)
+        if self._state and len(read := origins.read_from_outside(graph(), state, before_loop=True)):
+            raise state_between_calls(read.tolist(), self._image.base)
+        with _limited():
+            accounting.check_control(self._interpreter, self.schedule, graph, self.wording)
+            accounting.check_strays(self._interpreter, self.writers, outputs, self.wording)
+
+    def _check_unknown(self, graph: Callable[[], Dependences]) -> None:
+        unknown = self._image.unknown
         # The bounds of a local array's reads may pass the frame's end where its padding is tested for.
-        if self._frame.unspecified is not None and any(
-            access.span.start in STACK_ARGUMENTS for access in self.graph.accesses(reached)
-        ):
+        if self._frame.unspecified is not None and any(each.span.start in STACK_ARGUMENTS for each in graph().accesses):
             unknown += (Unknown((STACK_ARGUMENTS,), missing_argument("an argument on the stack")),)
-        spans = Spans(span for each in unknown for span in each.spans)
-        read = origins.read_from_outside(self.graph, reached, spans)
+        if not unknown:
+            return
+        read = origins.read_from_outside(graph(), Spans(span for each in unknown for span in each.spans))
         # A pixel of three bytes is loaded as a word, so the last one takes in the byte after the input.
         inputs = Spans(range(span.start, span.stop + (span.step == 1 and len(span) % 3 == 0)) for span in self._inputs)
         if refusal := origins.first_unknown(unknown, read[~inputs.holds(read)]):
             raise refusal
-        state = Spans(range(at, at + 4) for at in self._state)
-        if len(read := origins.read_from_outside(self.graph, reached, state, before_loop=True)):
-            raise state_between_calls(read.tolist(), self._image.base)
-        with _limited():
-            accounting.check_control(self._interpreter, self.graph, reached, self.wording)
-            accounting.check_strays(self._interpreter, self.graph, outputs, self.wording)
-
-    def _reached(self, outputs: Sequence[range]) -> np.ndarray:
-        found = [self.writers.find_all(np.array(span), self.schedule.end, span.step)[0] for span in outputs]
-        finals = np.unique(np.concatenate(found))
-        return self.graph.reached(finals[finals >= 0].tolist())
-
-    def constants_read(self, outputs: Sequence[range]) -> list[range]:
-        """Bounds on the addresses that the outputs depend on and that the call never writes."""
-        return self.graph.constants_read(self._reached(outputs))
 
     def unexplained(self, addresses: np.ndarray) -> BtdsecError | None:
         """The refusal for a formula that reads these addresses, which hold neither a tensor nor a constant."""
@@ -231,8 +235,8 @@ class Summary:
         """Whether what is left in the register of a call's result depends on the input."""
         isa, machine = self._interpreter.isa, self._machine
         with _limited():
-            value = self.graph.simple(isa.float_argument(machine, 0) if floating else machine.state[isa.result])
-            loads = (node for node in nodes_behind([value]) if node.op in ("load", "fetch"))
+            value = self.operands.simple(isa.float_argument(machine, 0) if floating else machine.state[isa.result])
+            loads = (node for node in nodes_behind([value]) if node.op in LOADS)
             is_counter = not floating and DATA not in free(self.schedule.resolve(value))
             return not is_counter and varies(value) and any(self.wording.literal(node) is None for node in loads)
 
@@ -266,6 +270,5 @@ class Summary:
         with _limited():
             stages = Stages(Dataflow(self.writers, self._propagation, inputs)).find(outputs)
         self.writers.add_arrays([range(stage.addresses[0], stage.addresses[-1] + stage.size) for stage in stages])
-        self._propagation = CopyPropagation(self.writers, self.memory.mask)
-        vars(self).pop("graph", None)  # words that were taken for spills have turned out to be elements
+        self._propagate()  # words that were taken for spills have turned out to be elements
         return stages

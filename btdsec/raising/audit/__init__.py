@@ -124,12 +124,12 @@ class Audit:
     @property
     def constants_read(self) -> list[range]:
         """Bounds on the addresses that the tensor depends on directly, and that the call never writes."""
-        return self._summary.graph.constants_read(self._variants.reached)
+        return self._variants.graph.constants_read()
 
     @property
     def stores(self) -> list[int]:
         """The positions of the stores that the tensor depends on, back to the tensors before it."""
-        return [position for position in self._summary.graph.live if self._variants.reached[position]]
+        return self._variants.graph.stores
 
     def middle(self) -> tuple[int, Formula]:
         """The offset of an element near the middle, and its formula."""
@@ -223,7 +223,7 @@ class Audit:
         nodes = [node for node, motif in variants.motifs.items() if motif in motifs]
         nodes = list(filter(self._summary.wording.is_telling, nodes)) or [n for n in nodes if n.op in SIGNS] or nodes
         patches = [store for store, motif in variants.patches.items() if motif in blamed - usual]
-        store = self._summary.graph.nonlinear[nodes[0]] if nodes else (patches or [variants.last[wrong[0]]])[0]
+        store = variants.graph.nonlinear[nodes[0]] if nodes else (patches or [variants.last[wrong[0]]])[0]
         alike = np.flatnonzero(np.isin(variants.of_elements, variants.of_elements[wrong])) if blamed - usual else wrong
         if not (blamed - usual) and len(right):  # all elements run the same code, though perhaps not to any effect
             nodes = self._rare() * self.has_silent_tests
@@ -235,7 +235,7 @@ class Audit:
             return missing
         if self._reads_only_integers:
             return None
-        for loop, guard in gates(summary.graph, variants.reached):
+        for loop, guard in gates(variants.graph):
             tests = [node for node in nodes_behind([guard]) if node.op in SIGNS and node.op[0] == "f"]
             if tests := list(filter(summary.wording.is_telling, tests)) or tests[:1] * (len(tests) == 1):
                 case = {"address": summary.where(loop.address), "condition": summary.wording.condition(tests)}
@@ -263,7 +263,7 @@ class Audit:
 
     def _is_isolated(self, node: Node) -> bool:
         """Whether its motif occurs just a few times, outside all loops."""
-        motifs, graph = self._variants.motifs, self._summary.graph
+        motifs, graph = self._variants.motifs, self._variants.graph
         alike = self._by_motif[motifs[node]]
         return len(alike) <= min(FEW, max(len(self._addresses) - 1, 1)) and all(
             graph.runs_once(other) for other in alike
@@ -301,7 +301,7 @@ class Audit:
         """One for each store that depends on some of the tests."""
         by_store: dict[int, list[Node]] = {}
         for node in tests:
-            by_store.setdefault(self._summary.graph.nonlinear[node], []).append(node)
+            by_store.setdefault(self._variants.graph.nonlinear[node], []).append(node)
         motifs = self._variants.motifs
         return [
             self._case(store, nodes, self._variants.touched({motifs[node] for node in nodes}))

@@ -69,17 +69,15 @@ def first_unknown(unknowns: tuple[Unknown, ...], addresses: np.ndarray) -> Btdse
     return next((u.refusal for u in unknowns if len(addresses) and Spans(u.spans).holds(addresses).any()), None)
 
 
-def read_from_outside(
-    graph: Dependences, reached: np.ndarray, spans: Spans, *, before_loop: bool = False
-) -> np.ndarray:
-    """The words among `spans` that reached loads read, and that are unwritten when their loop ends, or else begins.
+def read_from_outside(graph: Dependences, spans: Spans, *, before_loop: bool = False) -> np.ndarray:
+    """The words among `spans` that the graph's loads read, and that are unwritten when their loop ends, or else begins.
 
     Narrow integers always count from the end, as a loop fills its own scratch with them.
     """
     found = [np.zeros(0, np.int64)]
-    for access in graph.accesses(reached):
+    for access in graph.accesses:
         if spans.overlaps(access.span):
-            addresses = graph.words(access, reached)
+            addresses = graph.words(access)
             addresses = addresses[spans.holds(addresses)]
             addresses = addresses[graph.are_read(access, addresses)] if len(addresses) else addresses
             times = np.full(len(addresses), graph.period(access)[not before_loop or access.size < WORD])

@@ -181,6 +181,16 @@ class ReachingStores:
             if missed := [at for at, member in rows if not self.is_tracked(member)]:
                 self.add_arrays([range(at, at + family.size) for at in missed])
 
+    @cached_property
+    def extents(self) -> np.ndarray:
+        """Two rows: where the addresses of each store start, and where they stop. One that never runs has none."""
+        lows, highs = extents = np.zeros((2, len(self.stores)), np.int64)
+        for family in self.families:
+            if family.span[0] <= family.span[1]:
+                lows[family.members] = family.span[0] - family.offsets.min() + family.offsets
+                highs[family.members] = family.span[1] - family.offsets.max() + family.offsets + family.size
+        return extents
+
     def is_tracked(self, position: int) -> bool:
         """Whether a store was aligned, at an address then constant. In a loop that runs once, it may not have been."""
         store = self.stores[position]

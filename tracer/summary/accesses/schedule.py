@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
 from itertools import accumulate
@@ -17,7 +18,7 @@ from btdsec.tracer.symbolic.loops import Loop, Resolver
 from btdsec.tracer.symbolic.memory import Site
 from btdsec.tracer.symbolic.numeric import NEVER, Environment, evaluate
 from btdsec.tracer.symbolic.slices import Slices
-from btdsec.tracer.symbolic.values import DATA, Value, apply, free, negation
+from btdsec.tracer.symbolic.values import DATA, Linear, Node, Value, apply, free, negation
 
 MAX_GRID = 1 << 28  # iterations that one address or guard may depend on
 MAX_SETTLED = 1 << 18  # the same, for a test to be tried in all of them
@@ -46,6 +47,7 @@ class Schedule:
         self.slices = Slices()
         self.resolve = Resolver(machine.memory.address_bits, self.slices, self.settled)
         self._settled: dict[Value, Value] = {}
+        self._bounds: dict[Value, tuple[int, int]] = {}
         self.trips: dict[Loop, int] = {}
         self.period: dict[Loop, int] = {}
         self._conditions: dict[tuple[Loop | None, Guard], tuple[Value, ...]] = {}
@@ -86,6 +88,19 @@ class Schedule:
             where = self._where(loops[-1].address)
             raise LimitError(f"the loop at {where} covers more than the limit of {MAX_GRID:,} elements of memory")
         return dict(zip([loop.counter for loop in loops], np.indices(shape, sparse=True), strict=True)), shape
+
+    def bounds(self, base: Value) -> tuple[int, int]:
+        """The least and the greatest value of an expression in counters. Terms without a shared one add up."""
+        if base not in self._bounds:
+            groups: defaultdict[frozenset, list[tuple[Node, int]]] = defaultdict(list)
+            terms = base.terms if isinstance(base, Linear) else ()
+            tangled = frozenset().union(*[node.free for node, _ in terms if node.op != "counter"])
+            for node, factor in terms:
+                groups[tangled if node.free & tangled else node.free].append((node, factor))
+            parts = [Linear(frozenset(group), 0) for group in groups.values()]
+            values = [np.asarray(evaluate(part, self.grid(loops_of(part))[0])) for part in parts]
+            self._bounds[base] = sum(int(value.min()) for value in values), sum(int(value.max()) for value in values)
+        return self._bounds[base]
 
     def sample(self, loop: Loop | None, conditions: tuple[Value, ...], count: int) -> Environment:
         """Up to `count` iterations in which the conditions hold. First and last ones are drawn most often."""

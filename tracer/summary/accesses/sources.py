@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from btdsec.tracer.summary.accesses.copy_propagation import CopyPropagation
-from btdsec.tracer.summary.accesses.dependences import LOADS, varies
+from btdsec.tracer.summary.accesses.operands import LOADS, varies
 from btdsec.tracer.summary.accesses.reaching_stores import WORD, Family, ReachingStores
 from btdsec.tracer.summary.accesses.schedule import loops_of
 from btdsec.tracer.symbolic.arithmetic import COMPARISONS, INTEGER, REAL

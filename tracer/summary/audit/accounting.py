@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,13 @@ from btdsec.tracer.errors import BtdsecError, SpecialCaseError
 from btdsec.tracer.memory import Spans
 from btdsec.tracer.program import RESERVED
 from btdsec.tracer.summary.accesses.dependences import Dependences
+from btdsec.tracer.summary.accesses.reaching_stores import ReachingStores
+from btdsec.tracer.summary.accesses.schedule import Schedule
 from btdsec.tracer.summary.audit.special_cases import SIGNS, Wording, argument_in, nodes_behind, special_case
 from btdsec.tracer.summary.interpreting.interpreter import Interpreter
 from btdsec.tracer.symbolic.guards import as_value
-from btdsec.tracer.symbolic.loops import Resolver
-from btdsec.tracer.symbolic.values import DATA, Node, free
+from btdsec.tracer.symbolic.loops import Loop, Resolver
+from btdsec.tracer.symbolic.values import DATA, Node, Value, free
 
 _COMPARES = re.compile(r"v?u?comis|v?cmp\w+[ps][sd]$|fcm|vcmp|vceq")
 
@@ -66,37 +68,41 @@ def cause_of(failure: BtdsecError, interpreter: Interpreter, wording: Wording, *
     return argument_in(nodes_behind(store.address for store in machine.stores))
 
 
-def check_control(interpreter: Interpreter, graph: Dependences, reached: np.ndarray, wording: Wording) -> None:
-    """Refuse a call that some inputs stop, or in which an equality decides whether whole loops run."""
-    machine, resolve = interpreter.machine, graph.schedule.resolve
-    if DATA in free(resolve(ending := as_value(machine.guard))):
+def check_control(
+    interpreter: Interpreter, schedule: Schedule, graph: Callable[[], Dependences], wording: Wording
+) -> None:
+    """Refuse a call that some inputs stop, or in which an equality decides whether whole loops of the graph run."""
+    machine = interpreter.machine
+    if DATA in free(schedule.resolve(ending := as_value(machine.guard))):
         where = interpreter.where((interpreter.stops or [machine.at])[-1])
         if refusal := _refusal(wording, [ending], where, "the whole call, which never returns"):
             raise refusal
-    for loop, guard in gates(graph, reached):
+    for loop, guard in gates(graph()) if _gated(schedule, {loop.nest[0] for loop in machine.loops}) else ():
         certain = any(node.op == "argument" or wording.is_equality(node) for node in nodes_behind([guard]))
         if certain and (refusal := _refusal(wording, [guard], interpreter.where(loop.address), "a whole loop")):
             raise refusal
 
 
-def gates(graph: Dependences, reached: np.ndarray) -> list[tuple[Any, Any]]:
-    """The outermost loops with reached stores that run for some data only, and their guards."""
-    sites = (graph.writers.stores[position].site for position in graph.live if reached[position])
-    guards = ((loop, as_value(loop.guard)) for loop in dict.fromkeys(site.nest[0] for site in sites if site.loop))
-    return [(loop, guard) for loop, guard in guards if DATA in free(graph.schedule.resolve(guard))]
+def gates(graph: Dependences) -> list[tuple[Loop, Value]]:
+    """The outermost loops with stores of the graph that run for some data only, and their guards."""
+    sites = (graph.writers.stores[position].site for position in graph.stores)
+    return _gated(graph.schedule, dict.fromkeys(site.nest[0] for site in sites if site.loop))
 
 
-def check_strays(interpreter: Interpreter, graph: Dependences, ports: Sequence[range], wording: Wording) -> None:
+def _gated(schedule: Schedule, loops: Iterable[Loop]) -> list[tuple[Loop, Value]]:
+    guards = ((loop, as_value(loop.guard)) for loop in loops)
+    return [(loop, guard) for loop, guard in guards if DATA in free(schedule.resolve(guard))]
+
+
+def check_strays(interpreter: Interpreter, writers: ReachingStores, ports: Sequence[range], wording: Wording) -> None:
     """Refuse a store behind one of the caller's pointers that no trial run made."""
     memory = interpreter.machine.memory
     known = Spans([RESERVED, *ports, *[range(segment.address, segment.end) for segment in memory.segments]])
-    for family in graph.writers.families:
+    for family in writers.families:
         ends = np.array(family.span) if family.base != 0 else family.offsets
         if family.span[0] <= family.span[1] and not known.holds(ends).all():
-            store = graph.writers.stores[
-                family.members[-1] if family.base != 0 else family.members[known.holds(ends).argmin()]
-            ]
-            guards = graph.schedule.data_guards(store.site.loop, store.guard)
+            store = writers.stores[family.members[-1 if family.base != 0 else known.holds(ends).argmin()]]
+            guards = writers.schedule.data_guards(store.site.loop, store.guard)
             if refusal := _refusal(wording, guards, interpreter.where(store.at), "memory outside the outputs"):
                 raise refusal
 

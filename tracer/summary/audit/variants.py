@@ -19,7 +19,8 @@ import numpy as np
 
 from btdsec.tracer.errors import LimitError
 from btdsec.tracer.program import Segment
-from btdsec.tracer.summary.accesses.dependences import LINEAR, Access, Dependences, varies
+from btdsec.tracer.summary.accesses.dependences import LINEAR, Access, Dependences
+from btdsec.tracer.summary.accesses.operands import varies
 from btdsec.tracer.summary.accesses.schedule import holds, loops_of
 from btdsec.tracer.summary.audit.fixpoint import Fixpoint
 from btdsec.tracer.symbolic.loops import Loop
@@ -35,28 +36,25 @@ Motif = tuple[Hashable, ...]
 _OF_RELU = frozenset(
     [None, 0, 1, 0x7FFF_FFFF, 0x8000_0000, WORD, "fmax", "flt", "fle", "select", "choice", "bitwise", "and", "or"]
 )
-_WITH_CONSTANTS = frozenset(["flt", "fle", "feq", "fmax", "fmin", "choice", "select", "bitwise", "pow", "lt", "ltu"])
+_WITH_CONSTANTS = frozenset(
+    ["flt", "fle", "feq", "fmax", "fmin", "choice", "select", "bitwise", "pow", "lt", "ltu", "clip"]
+)
 
 
 class Variants:
-    """The variants of what some addresses hold at one time. Stores among the `cuts` wrote tensors, and add nothing."""
+    """The variants of what some executions of stores wrote. The graph's cuts wrote tensors, and add nothing."""
 
     def __init__(
-        self,
-        graph: Dependences,
-        constants: Memory,
-        addresses: np.ndarray,
-        size: int,
-        until: int,
-        cuts: np.ndarray | None,
-        *,
-        exact: bool = False,
+        self, graph: Dependences, constants: Memory, last: np.ndarray, times: np.ndarray, *, exact: bool = False
     ) -> None:
-        """Unless `exact`, a load with very many executions is first followed in a sample of them: see `is_sure`."""
+        """Per element, `last` has the position of its store, or -1, and `times` when that ran.
+
+        Unless `exact`, a load with very many executions is first followed in a sample of them: see `is_sure`.
+        """
         self.segments_read: set[Segment] = set()  # for the constants in motifs
         self._exact, self._has_sampled = exact, False
-        self._graph, self._writers, self._schedule, self._constants = graph, graph.writers, graph.schedule, constants
-        self._cuts = np.zeros(len(graph.writers.stores), bool) if cuts is None else cuts
+        self.graph, self._writers, self._schedule, self._constants = graph, graph.writers, graph.schedule, constants
+        self.last, self.times, self._cuts, self._operands = last, times, graph.cuts, graph.operands
         self.sets: list[frozenset[Motif]] = [frozenset()]
         self._numbers = {self.sets[0]: 0}
         self._rank = max((len(loop.nest) for loop in self._schedule.trips), default=0)
@@ -65,17 +63,14 @@ class Variants:
         self._sources: dict[tuple[Node, frozenset[Loop], bool], tuple[np.ndarray, np.ndarray]] = {}
         self._carrying: dict[Hashable, set[Loop]] = {}
 
-        self.last, times = self._writers.find_all(addresses, until, size)
-        finals = np.flatnonzero(np.bincount(self.last + 1)[1:]).tolist()
-        self.reached = graph.reached(finals, self._cuts)
-        self.motifs = {node: self._motif(node) for node in graph.nonlinear_among(self.reached)}
-        self.patches = {store: motif for store in graph.live if self.reached[store] and (motif := self._patch(store))}
+        self.motifs = {node: self._motif(node) for node in graph.nonlinear}
+        self.patches = {store: motif for store in graph.stores if (motif := self._patch(store))}
         # What every element has tells none apart, and need not be followed.
-        local = [self._certain(store) for store in finals] or [frozenset()]
+        local = [self._certain(store) for store in graph.finals] or [frozenset()]
         self.common = frozenset(motif for motif in frozenset.intersection(*local) if TABLE not in motif)
         marked = [graph.vertices[node] for node, motif in self.motifs.items() if motif not in self.common]
-        self._marked = graph.reaching([*marked, *self.patches], self._cuts)
-        self.of_elements = np.broadcast_to(self._written(self.last, times, cut=False), addresses.shape)
+        self._marked = graph.reaching([*marked, *self.patches])
+        self.of_elements = np.broadcast_to(self._written(last, times, cut=False), last.shape)
 
     @property
     def is_sure(self) -> bool:
@@ -93,11 +88,11 @@ class Variants:
         """The bits of a simple value in each iteration, if they do not depend on the data."""
         if not varies(value):
             return evaluate(value, self._env) & WORD
-        if type(value) is Node and value.op in ("choice", "select") and value not in self._graph.nonlinear:
-            condition, *arms = self._graph.operands(value)
+        if type(value) is Node and value.op in ("choice", "select") and value not in self.graph.nonlinear:
+            condition, *arms = self._operands.of(value)
             if (first := self.constant(arms[0])) is not None and (second := self.constant(arms[1])) is not None:
                 return np.where(np.not_equal(evaluate(condition, self._env), 0), first, second)
-        access = self._graph.access_of.get(value)
+        access = self.graph.access_of.get(value)
         if access is None or len(access.stores):
             return None
         if (segment := self._constants.segment(access.span[len(access.span) // 2])) is None:
@@ -108,12 +103,12 @@ class Variants:
 
     def _motif(self, node: Node) -> Motif:
         described: list[Hashable] = [node.args[0] if node.op == "bitwise" else node.op]
-        for operand in self._graph.operands(node):
+        for operand in self._operands.of(node):
             bits = self.constant(operand) if node.op in _WITH_CONSTANTS else None
             if bits is not None:
                 described.append(TABLE if np.ptp(bits) else int(np.ravel(bits)[0]))
             else:
-                described.append(operand.op if operand in self._graph.nonlinear else None)
+                described.append(operand.op if operand in self.graph.nonlinear else None)
         return tuple(described)
 
     def _patch(self, position: int) -> Motif | None:
@@ -121,20 +116,20 @@ class Variants:
         store = self._writers.stores[position]
         if store.site.loop is not None:
             return None
-        (value,) = self._graph.roots(position)
+        value = self._operands.stored(position)
         if not self._writers.in_array(self._address_of(store.address)):
             return None
         if (bits := self.constant(value)) is not None:
             is_padding = bits in (0, 0xFF80_0000, 0xFF7F_FFFF)
-            return None if is_padding or self._graph.starts_constants(position) else ("patch", int(bits))
+            return None if is_padding or self.graph.starts_constants(position) else ("patch", int(bits))
         if type(value) is not Node or value.op not in LINEAR:
             return None
-        operands = self._graph.operands(value)
+        operands = self._operands.of(value)
         return ("patch", value.op, *[type(operand) is Node and operand.op for operand in operands])
 
     def _certain(self, position: int) -> frozenset[Motif]:
         """The motifs in every execution of a store."""
-        found, seen, todo = set(), set(), self._graph.roots(position)
+        found, seen, todo = set(), set(), [self._operands.stored(position)]
         while todo:
             value = todo.pop()
             if value not in seen and varies(value):
@@ -142,7 +137,7 @@ class Variants:
                 if value in self.motifs:
                     found.add(self.motifs[value])
                 if value in self.motifs or type(value) is not Node or value.op in LINEAR:
-                    todo += self._graph.operands(value)
+                    todo += self._operands.of(value)
         return frozenset(found)
 
     def _along(self, loop: Loop, counts: np.ndarray | None = None) -> np.ndarray:
@@ -178,15 +173,15 @@ class Variants:
         return reduce(self._union, parts, 0)
 
     def _value(self, value: Any) -> Any:
-        if type(value) is int or not varies(value) or not self._marked[self._graph.vertices[value]]:
+        if type(value) is int or not varies(value) or not self._marked[self.graph.vertices[value]]:
             return 0
         return self._memo.get(value, lambda: self._compute(value), head=type(value) is Node and value.op == "phi")
 
     def _compute(self, value: Any) -> Any:
         op = value.op if type(value) is Node else "add"
-        if value in self._graph.access_of:
+        if value in self.graph.access_of:
             return self._load(value)
-        operands = self._graph.operands(value)
+        operands = self._operands.of(value)
         if op == "phi":
             return self._phi(value, *map(self._value, operands))
         if op in ("exit", "iteration"):
@@ -200,7 +195,7 @@ class Variants:
         own = self._own(value, operands) if value in self.motifs else 0
         return reduce(self._union, map(self._value, operands), own)
 
-    def _own(self, node: Node, operands: list[Any]) -> Any:
+    def _own(self, node: Node, operands: tuple[Any, ...]) -> Any:
         motif, own = self.motifs[node], self._number(frozenset([self.motifs[node]]))
         for operand, described in zip(operands, motif[1:], strict=True):
             if described == TABLE:
@@ -228,7 +223,7 @@ class Variants:
     def _store(self, position: int) -> Any:
         def compute() -> Any:
             own = self._number(frozenset([self.patches[position]])) if position in self.patches else 0
-            variants = reduce(self._union, map(self._value, self._graph.roots(position)), own)
+            variants = self._union(own, self._value(self._operands.stored(position)))
             for loop in self._carrying.pop(position, ()):
                 variants = self._over(variants, loop, lambda found, axis: found.any(axis, keepdims=True))
             return variants
@@ -255,18 +250,18 @@ class Variants:
         return _squeezed(result)
 
     def _load(self, load: Node) -> Any:
-        access, site = self._graph.access_of[load], load.args[1]
+        access, site = self.graph.access_of[load], load.args[1]
         stores = access.stores[self._marked[access.stores] & ~self._cuts[access.stores]]
         if access.nest is None:
             return self._memo.get(access, lambda: self._before_nest(access))
-        start = self._graph.period(access)[0]
+        start = self.graph.period(access)[0]
         inside = access.stores[self._writers.times[access.stores] > start]
         if not np.isin(stores, inside).any():
             held = self._memo.get(access, lambda: self._before_nest(access))
             if type(held) is int and not (held and len(inside)):
                 return held
             if not len(inside):
-                position = np.searchsorted(self._graph.words(access), self._address(load, self._env) & -access.size)
+                position = np.searchsorted(self.graph.words(access), self._address(load, self._env) & -access.size)
                 return _squeezed(np.asarray(held.take(position, mode="clip")))
         # Which store it reads can change with the loops that move an address or decide a guard. Of the others, the
         # first and the last iteration stand for all, unless what is stored changes along them.
@@ -287,9 +282,9 @@ class Variants:
             whole |= changing
 
     def _before_nest(self, access: Access) -> Any:
-        addresses = self._graph.words(access)
+        addresses = self.graph.words(access)
         return self._written(
-            *self._writers.find(addresses, np.full(len(addresses), self._graph.period(access)[0]), access.size)
+            *self._writers.find(addresses, np.full(len(addresses), self.graph.period(access)[0]), access.size)
         )
 
     def _executions(self, load: Node, whole: set[Loop], *, thinned: bool = False) -> tuple[Any, set[Loop]]:
