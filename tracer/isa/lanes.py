@@ -89,9 +89,7 @@ def mask(condition: Value) -> Value:
 
 
 def clamp(value: Value, lowest: int, highest: int) -> Value:
-    return apply(
-        "select", apply("lt", value, lowest), lowest, apply("select", apply("lt", highest, value), highest, value)
-    )
+    return apply("clip", value, lowest, highest)
 
 
 # Operations on two integer lanes of a given width

@@ -20,7 +20,7 @@ def _unsigned(x: Any) -> np.ndarray:
 
 
 def _signed(x: Any) -> np.ndarray:
-    return np.asarray(x).astype(np.int64)
+    return np.asarray(x).astype(np.int64, copy=False)
 
 
 def _multiply_high(a: Any, b: Any) -> np.ndarray:
@@ -59,13 +59,14 @@ INTEGER: dict[str, Operation] = {
     "xor": np.bitwise_xor,
     "shl": np.left_shift,
     "sar": np.right_shift,
-    "shr": lambda a, n: _signed(_unsigned(a) >> _unsigned(n)),
+    "shr": lambda a, n: np.asarray(_unsigned(a) >> _unsigned(n)).view(np.int64),
     "zext": lambda a, bits: a & (np.left_shift(1, bits) - 1),
     "sext": lambda a, bits: np.left_shift(a, 64 - bits) >> (64 - bits),
     "zero": lambda a: _signed(np.equal(a, 0)),
     "lt": lambda a, b: _signed(np.less(a, b)),
     "ltu": lambda a, b: _signed(_unsigned(a) < _unsigned(b)),
     "select": lambda c, a, b: np.where(np.not_equal(c, 0), a, b),
+    "clip": lambda a, low, high: np.minimum(np.maximum(a, low), high),
     "sdiv": lambda a, b: np.abs(a) // np.maximum(np.abs(b), 1) * np.sign(a) * np.sign(b),
     "udiv": lambda a, b: _signed(_unsigned(a) // np.maximum(_unsigned(b), 1)),
     "mulhu": _multiply_high,

@@ -7,10 +7,11 @@ register would seem to depend on whatever the rest of it held.
 
 from __future__ import annotations
 
-from btdsec.tracer.symbolic.values import Linear, Node, Value, add, apply, wrap
+from btdsec.tracer.symbolic.values import Linear, Node, Value, apply, weighted, wrap
 
 ALL = (1 << 64) - 1
 MAX_WEIGHT = 1 << 22  # beyond it, a factor is a multiplier that rescales
+_TRANSPARENT = frozenset(["or", "xor", "and", "shr", "zext", "sext", "select", "clip", "zero", "lt", "ltu"])
 
 
 def _compared(op: str, args: tuple[Value, ...]) -> int:
@@ -30,20 +31,23 @@ class Demanded:
         bits &= ALL
         if isinstance(value, int) or not bits:
             return wrap(value & bits) if isinstance(value, int) else 0
-        if (value, bits) not in self._done:
-            self._done[value, bits] = self._sum(value, bits) if isinstance(value, Linear) else self._node(value, bits)
-        return self._done[value, bits]
+        if type(value) is Node and value.op not in _TRANSPARENT:
+            return value
+        found = self._done.get(key := (value, bits))
+        if found is None:
+            found = self._done[key] = self._sum(value, bits) if isinstance(value, Linear) else self._node(value, bits)
+        return found
 
     def _sum(self, value: Linear, bits: int) -> Value:
         carries = bits if len(value.terms) == 1 and not value.const else (1 << bits.bit_length()) - 1
-        total: Value = value.const
+        addends = []
         for node, factor in value.terms:
             lowest = (factor & -factor).bit_length() - 1
             own = carries if factor == 1 << lowest else (1 << bits.bit_length()) - 1
             # What a multiplier rescales must stay one and the same sum, whichever bits of the product are wanted.
             rescales = abs(factor) > MAX_WEIGHT and abs(factor) != 1 << lowest
-            total = add(total, self(node, ALL if rescales else own >> lowest), factor)
-        return total
+            addends.append((self(node, ALL if rescales else own >> lowest), factor))
+        return weighted(addends, value.const)
 
     def _node(self, node: Node, bits: int) -> Value:
         op, args = node.op, node.args
@@ -51,13 +55,15 @@ class Demanded:
             return apply(op, self(args[0], bits), self(args[1], bits))
         if op == "select":
             return apply(op, self(args[0]), self(args[1], bits), self(args[2], bits))
+        if op == "clip":
+            return apply(op, self(args[0]), *args[1:])
         if op in ("zero", "lt", "ltu"):
             return (
                 apply(op, *[self(arg, _compared(op, args)) if not isinstance(arg, int) else arg for arg in args])
                 if bits & 1
                 else 0
             )
-        if op not in ("and", "zext", "sext", "shr") or not isinstance(args[1], int):
+        if not isinstance(args[1], int):
             return node
         x, number = args
         if op in ("and", "shr"):

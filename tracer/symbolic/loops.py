@@ -246,6 +246,10 @@ def substitute(value: Value, forms: dict[Any, Any], variables: frozenset[Node] |
     return visit(value)
 
 
+def _phis(variables: frozenset[Any]) -> list[Node]:
+    return [each for each in variables if each is not DATA and each.op == "phi"]
+
+
 class Resolver:
     """Rewrites integers in terms of loop counters alone.
 
@@ -256,18 +260,38 @@ class Resolver:
         self._bits, self._demanded = address_bits, Demanded()
         self._sliced, self._settled = sliced, settled
         self._done: dict[Any, Value] = {}
+        self._with_addresses: dict[Node, Value] = {}
 
     def __call__(self, value: Value) -> Value:
         value = integer(value)
-        if isinstance(value, Linear) and value.const:
+        if type(value) is int:
+            return value
+        if type(value) is Linear and value.const:
             return add(self(Linear(value.terms, 0)), value.const)
-        if value not in self._done:
-            phis = [v.args[0] for v in free(value) if v is not DATA and v.op == "phi"]
-            if phis:
-                self._done[value] = self(max(phis, key=lambda loop: len(loop.nest)).closed(value))
-            else:
-                self._done[value] = self._sliced(self._demanded(value)) if DATA in free(value) else value
-        return self._done[value]
+        found = self._done.get(value)
+        if found is None:
+            found = self._done[value] = self._resolved(value)
+        return found
+
+    def _resolved(self, value: Value) -> Value:
+        if DATA in free(value):
+            value = self._located(value)
+        if loops := [phi.args[0] for phi in _phis(free(value))]:
+            return self(max(loops, key=lambda loop: len(loop.nest)).closed(value))
+        return self._sliced(self._demanded(value)) if DATA in free(value) else value
+
+    def _located(self, item: Any) -> Any:
+        """With the addresses of its loads resolved. Otherwise all above them is rebuilt once for each loop."""
+        if type(item) is Linear:
+            terms = [(self._located(node), factor) for node, factor in item.terms]
+            return item if item.terms.issuperset(terms) else weighted(terms, item.const)
+        if type(item) is not Node or DATA not in item.free or not _phis(item.free):
+            return item
+        found = self._with_addresses.get(item)
+        if found is None:
+            args = [self(item.args[0]), *item.args[1:]] if item.op == "fetch" else [*map(self._located, item.args)]
+            found = self._with_addresses[item] = item if (*args,) == item.args else _rebuild(item.op, args)
+        return found
 
     def address(self, value: Value) -> Value:
         value = self(value) if self._bits == 64 else truncated(self(value), self._bits)

@@ -25,7 +25,9 @@ from btdsec.tracer.symbolic.values import (
 from btdsec.tracer.symbolic.words import field
 
 NARROW = 16  # bits. Wider values may be floats, whose sign tricks are left as they are
-_REBUILT = frozenset(["mul", "and", "or", "xor", "shl", "shr", "sar", "zext", "sext", "zero", "lt", "ltu", "select"])
+_REBUILT = frozenset(
+    ["mul", "and", "or", "xor", "shl", "shr", "sar", "zext", "sext", "zero", "lt", "ltu", "select", "clip"]
+)
 
 
 def _trailing_zeros(number: int) -> int:
@@ -158,6 +160,8 @@ def _masked_bits(node: Node) -> int:
 def _ceiling(node: Node) -> int:
     if node.op == "and":
         return min((arg for arg in node.args if isinstance(arg, int) and arg >= 0), default=1 << 64)
+    if node.op == "clip" and node.args[1] >= 0:
+        return node.args[2]
     width = node.args[1] if node.op == "zext" else 8 * node.args[2] if node.op in ("fetch", "table") else 64
     return (1 << width) - 1
 

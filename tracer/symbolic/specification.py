@@ -58,6 +58,7 @@ NODES = dict(
         _row("ltu", "boolean", "a:integer b:integer", "a < b, unsigned"),
         _row("zero", "boolean", "a:integer", "a == 0"),
         _row("select", "integer", "test:boolean a:integer b:integer", "a where the test holds, else b"),
+        _row("clip", "integer", "a:integer low:number high:number", "a, saturated"),
         _row("itof", "float", "a:integer", "the nearest float"),
         _row("ftoi", "integer", "a:float", "rounded towards zero"),
         _row("htof", "float", "a:integer", "the float16 in the low bits"),

@@ -9,14 +9,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
-from weakref import WeakValueDictionary
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
+from weakref import ref
 
 from btdsec.tracer.symbolic.arithmetic import COMPARISONS, compute
 
 DATA = "data"  # among the free variables of whatever depends on floats or on the contents of a tensor
 _ONLY_DATA: frozenset[Any] = frozenset([DATA])
 _NONE: frozenset[Any] = frozenset()
+_HALF = 1 << 63
 
 
 class Node:
@@ -41,7 +42,7 @@ class Linear(NamedTuple):
 
 
 Value: TypeAlias = int | Node | Linear
-_interned: WeakValueDictionary[tuple[Any, ...], Node] = WeakValueDictionary()
+_interned: dict[tuple[Any, ...], ref[Node]] = {}  # a WeakValueDictionary would take longer than making the nodes
 
 
 def wrap(number: int) -> int:
@@ -63,14 +64,15 @@ def free(value: Any) -> frozenset[Any]:
 
 
 def interned(op: str, *args: Any, bound: tuple[Node, ...] = ()) -> Node:
-    node = _interned.get(key := (op, *args))
-    if node is None:
-        node = _interned[key] = Node(op, *args)
-        variables = _NONE
-        for own in map(free, args):  # an operand's set is shared where it will do: most nodes add no variable
-            if not own <= variables:
-                variables = own if variables <= own else variables | own
-        node.free, node.reading = variables.difference(bound) if bound else variables, node
+    known = _interned.get(key := (op, *args))
+    if known is not None and (node := known()) is not None:
+        return node
+    node, variables = Node(op, *args), _NONE
+    _interned[key] = ref(node, partial(_interned.pop, key))
+    for arg in args:  # an operand's set is shared where it will do: most nodes add no variable
+        if type(arg) is not int and not (own := arg.free if type(arg) is Node else free(arg)) <= variables:
+            variables = own if variables <= own else variables | own
+    node.free, node.reading = variables.difference(bound) if bound else variables, node
     return node
 
 
@@ -81,7 +83,7 @@ def parts(value: Value) -> tuple[dict[Node, int], int]:
 
 
 def linear(terms: dict[Node, int], const: int) -> Value:
-    kept = [(node, wrapped) for node, factor in terms.items() if (wrapped := wrap(factor))]
+    kept = [(node, own) for node, factor in terms.items() if (own := factor if abs(factor) < _HALF else wrap(factor))]
     const = wrap(const)
     if not kept:
         return const
@@ -96,6 +98,8 @@ def add(a: Value, b: Value, scale: int = 1) -> Value:
             return wrap(a + scale * b)
         if isinstance(a, Linear) and (const := wrap(a.const + scale * b)):
             return Linear(a.terms, const)
+        if isinstance(a, Node):
+            return Linear(frozenset([(a, 1)]), const) if (const := wrap(scale * b)) else a
     (terms, const), (others, other) = parts(a), parts(b)
     for node, factor in others.items():
         terms[node] = terms.get(node, 0) + scale * factor
@@ -124,6 +128,10 @@ def sub(a: Value, b: Value) -> Value:
 def truncated(value: Value, bits: int) -> Value:
     """Something simpler with the same low bits."""
     value = integer(value)
+    if isinstance(value, int):
+        return _low_signed(value, bits)
+    if isinstance(value, Node) and bits > 1:
+        return value.args[0] if value.op in ("zext", "sext") and value.args[1] >= bits else value
     terms, const = parts(value)
     if all(node.op not in ("zext", "sext") and abs(factor) < 1 << (bits - 1) for node, factor in terms.items()):
         return value if abs(const) < 1 << (bits - 1) else linear(terms, _low_signed(const, bits))
@@ -154,13 +162,18 @@ def sext(value: Value, bits: int) -> Value:
     value = truncated(value, bits)
     if isinstance(value, int):
         return _low_signed(value, bits)
-    return value if _fits(value, bits - 1) else interned("sext", value, bits)
+    is_inside = _is_clip(value) and -1 << bits - 1 <= value.args[1] and value.args[2] < 1 << bits - 1
+    return value if is_inside or _fits(value, bits - 1) else interned("sext", value, bits)
+
+
+def _is_clip(value: Value) -> TypeGuard[Node]:
+    return type(value) is Node and value.op == "clip"
 
 
 def _fits(value: Value, bits: int) -> bool:
     if not isinstance(value, Node):
         return isinstance(value, int) and 0 <= value < 1 << bits
-    if value.op == "select":
+    if value.op in ("select", "clip"):
         return all(isinstance(arm, int) and _fits(arm, bits) for arm in value.args[1:])
     return value.op in ("zero", "lt", "ltu", "flt", "fle", "feq") or (value.op == "zext" and value.args[1] <= bits)
 
@@ -173,12 +186,13 @@ def negation(condition: Value) -> Value:
 
 def apply(op: str, *operands: Value) -> Value:
     """An integer operation from `arithmetic.INTEGER`."""
-    args = [integer(operand) for operand in operands]
+    args = [*map(integer, operands)]
     if op in _SIMPLER and (simpler := _SIMPLER[op](*args)) is not None:
         return simpler
-    if all(isinstance(arg, int) for arg in args):
-        return int(compute(op, *args))
-    return interned(op, *args)
+    for arg in args:
+        if not isinstance(arg, int):
+            return interned(op, *args)
+    return int(compute(op, *args))
 
 
 def _select(condition: Value, a: Value, b: Value) -> Value | None:
@@ -188,9 +202,17 @@ def _select(condition: Value, a: Value, b: Value) -> Value | None:
         return condition
     if isinstance(condition, Node) and condition.op == "select" and condition.args[1:] == (0, 1):
         return apply("select", condition.args[0], b, a)
+    if not isinstance(a, Linear) and not isinstance(b, Linear):
+        return None
     # An induction variable that both arms advance must stay outside the choice.
     common = linear(dict(parts(a)[0].items() & parts(b)[0].items()), 0)
     return None if common == 0 else add(common, apply("select", condition, sub(a, common), sub(b, common)))
+
+
+def _clip(value: Value, low: int, high: int) -> Value | None:
+    if _is_clip(value) and value.args[1] <= low <= high <= value.args[2]:
+        return apply("clip", value.args[0], low, high)
+    return None
 
 
 def _zero(a: Value) -> Value | None:
@@ -210,6 +232,7 @@ _SIMPLER: dict[str, Callable[..., Value | None]] = {
     "zext": zext,
     "sext": sext,
     "select": _select,
+    "clip": _clip,
     "zero": _zero,
     "and": _and,
     "or": lambda a, b: a if b == 0 or a == b else b if a == 0 else None,

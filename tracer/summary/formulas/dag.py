@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 from scipy.sparse import csgraph, csr_array
@@ -13,19 +13,17 @@ from btdsec.tracer.symbolic.memory import Memory
 NAMES = ("constant", "read", "unknown", "link", "gather", *OPERATIONS)
 CODES = {name: code for code, name in enumerate(NAMES)}
 CONSTANT, READ, UNKNOWN, LINK, GATHER = range(5)
-_TESTS = [CODES[name] for name in (*COMPARISONS, "select", "and", "or", "xor", "zext", "sext")]
 MAX_FOLDING_DEPTH = 64
 ALIASES = 1 << 48  # reads from here on stand for tensors that have had the same addresses at different times
 ALL_ONES = 0xFFFF_FFFF
 
 
-def follow(parent: np.ndarray) -> np.ndarray:
-    """The end of each chain of links; an end links to itself."""
-    moving = np.flatnonzero(parent[parent] != parent)
-    while len(moving):
-        parent[moving] = parent[parent[moving]]
-        moving = moving[parent[parent[moving]] != parent[moving]]
-    return parent
+def codes_of(*names: str) -> np.ndarray:
+    """Per code, whether it is one of these."""
+    return np.isin(NAMES, names)
+
+
+_TESTS = codes_of(*COMPARISONS, "select", "and", "or", "xor", "zext", "sext")
 
 
 class Builder:
@@ -34,6 +32,7 @@ class Builder:
     def __init__(self) -> None:
         self.size = 1
         self._chunks: list[tuple[int, int, int, tuple[np.ndarray | int, ...]]] = []
+        self._immediates: dict[int, int] = {}
         self._links: list[tuple[np.ndarray, np.ndarray]] = []
 
     def add(self, code: int, count: int, *columns: np.ndarray | int) -> np.ndarray:
@@ -41,6 +40,12 @@ class Builder:
         start, self.size = self.size, self.size + count
         self._chunks.append((code, start, self.size, columns))
         return np.arange(start, self.size)
+
+    def constant(self, bits: int, count: int) -> np.ndarray:
+        """The one row of an immediate, so many times."""
+        if bits not in self._immediates:
+            self._immediates[bits] = int(self.add(CONSTANT, 1, bits)[0])
+        return np.full(count, self._immediates[bits])
 
     def link(self, rows: np.ndarray, targets: np.ndarray) -> None:
         self._links.append((rows, targets))
@@ -67,7 +72,7 @@ class Dag:
         sizes = args[1, reads]
         for size in np.flatnonzero(np.bincount(sizes)):
             self._read(reads[sizes == size], int(size))
-        args[:, leaf] = 0
+        args[:2] *= ~leaf
         self._skip_links()
         self._has_halves = bool((code == CODES["htof"]).any())
         # Sums of padding's zeros are long chains. They are left to be collapsed, unless an address needs them.
@@ -75,6 +80,19 @@ class Dag:
         for depth in range(MAX_FOLDING_DEPTH):
             if not self._fold(with_sums=depth < sums_until):
                 break
+        # Reading goes row by row, where numpy's scalars are slow.
+        self._codes, self._payloads, self._columns = self.code.data, self.payload.data, [c.data for c in self.args]
+
+    def op(self, row: int) -> str:
+        return NAMES[self._codes[row]]
+
+    def number(self, row: int) -> int:
+        """A constant's bits, or a read's address."""
+        return self._payloads[row]
+
+    def operands(self, row: int) -> list[int]:
+        a, b, c = self._columns
+        return [a[row], b[row], c[row]] if c[row] else [a[row], b[row]] if b[row] else [a[row]] if a[row] else []
 
     def _read(self, rows: np.ndarray, size: int) -> None:
         bits, known = self._constants.read(self.payload[rows], size)
@@ -83,20 +101,23 @@ class Dag:
         self.code[rows], self.origin[rows], self.payload[rows] = CONSTANT, self.payload[rows], bits[known]
 
     def _skip_links(self) -> None:
-        links = self.code == LINK
-        target = follow(np.where(links, self.args[0], np.arange(len(links))))
-        self.code[links] = UNKNOWN
-        self.args[:, links] = 0
-        self.args, self.roots = target[self.args], target[self.roots]
+        links, target = np.flatnonzero(self.code == LINK), np.arange(len(self.code))
+        target[links] = self.args[0, links]
+        moving = links
+        while len(moving := moving[target[target[moving]] != target[moving]]):
+            target[moving] = target[target[moving]]
+        self.code[links], self.args[:, links] = UNKNOWN, 0
+        self.args, self.roots = target.take(self.args), target[self.roots]
 
     def _fold(self, *, with_sums: bool) -> bool:
         code, args = self.code, self.args
         fixed = code == CONSTANT
         fixed[0] = True
-        ready = (code >= GATHER) & fixed[args[0]] & fixed[args[1]] & fixed[args[2]]
+        ready = (code >= GATHER) & fixed.take(args[0]) & fixed.take(args[1])
         rows = np.flatnonzero(ready if with_sums else ready & (code != CODES["fadd"]))
+        rows = rows[fixed[args[2, rows]]]
         kinds = code[rows]
-        for kind in np.unique(kinds):
+        for kind in np.flatnonzero(np.bincount(kinds)):
             self._compute(int(kind), rows[kinds == kind])
         return (self._drop_masks(fixed) | (self._has_halves and self._drop_halves())) or len(rows) > 0
 
@@ -129,8 +150,9 @@ class Dag:
         return np.arange(start, start + count)
 
     def _compute(self, kind: int, rows: np.ndarray) -> None:
-        operands = [self.payload[column] for column in self.args[:, rows] if column.any()]
-        self.origin[rows] = self.origin[self.args[:, rows]].max(0)
+        columns = [column[rows] for column in self.args if column[rows[0]]]
+        operands = [self.payload[column] for column in columns]
+        self.origin[rows] = reduce(np.maximum, [self.origin[column] for column in columns])
         self.args[:, rows] = 0
         if kind == GATHER:
             self.code[rows], self.payload[rows] = READ, operands[0] & self._constants.mask
@@ -143,14 +165,15 @@ class Dag:
     def _drop_masks(self, fixed: np.ndarray) -> bool:
         """A choice or a mask that turns out to be constant picks one operand."""
         code, args = self.code, self.args
-        rows = np.flatnonzero((code == CODES["select"]) & fixed[args[0]])
+        rows = np.flatnonzero(code == CODES["select"])
+        rows = rows[fixed[args[0, rows]]]
         picks = [(rows, np.where(self.payload[args[0, rows]] != 0, args[1, rows], args[2, rows]))]
         for name, neutral, absorbing in (("and", ALL_ONES, 0), ("or", 0, ALL_ONES)):
             rows = np.flatnonzero(code == CODES[name])
-            for mask, other in (args[:2, rows], args[1::-1, rows]):
+            for mask, other in (args[:2, rows], args[1::-1, rows]) if len(rows) else ():
                 bits = np.where(fixed[mask], self.payload[mask] & ALL_ONES, -1)
                 # A test that is masked away stays, for the formula to note that it was.
-                absorbed = (bits == absorbing) & ~np.isin(code[other], _TESTS)
+                absorbed = (bits == absorbing) & ~_TESTS[code[other]]
                 picks += [(rows[bits == neutral], other[bits == neutral]), (rows[absorbed], mask[absorbed])]
         if not any(len(rows) for rows, _ in picks):
             return False
@@ -163,9 +186,11 @@ class Dag:
     def live(self) -> np.ndarray:
         """The rows that the roots need. Prefetching and both arms of each choice leave others behind."""
         size = len(self.code)
-        targets = np.concatenate([self.args.T.ravel(), self.roots]).astype(np.int32)
-        starts = np.append(np.arange(0, 3 * size + 1, 3), len(targets)).astype(np.int32)
-        graph = csr_array((np.ones(len(targets)), targets, starts), shape=(size + 1, size + 1))
+        targets, starts = np.empty(3 * size + len(self.roots), np.int32), 3 * np.arange(size + 2, dtype=np.int32)
+        for position, column in enumerate(self.args):
+            targets[position : 3 * size : 3] = column
+        targets[3 * size :], starts[-1] = self.roots, len(targets)
+        graph = csr_array((np.broadcast_to(1.0, len(targets)), targets, starts), shape=(size + 1, size + 1))
         reached = np.zeros(size + 1, bool)
         reached[csgraph.breadth_first_order(graph, size, return_predecessors=False)] = True
         return np.flatnonzero(reached[:size])
@@ -173,4 +198,4 @@ class Dag:
     @cached_property
     def uses(self) -> np.ndarray:
         """For each row, how often a live row or a root uses it."""
-        return np.bincount(np.concatenate([self.args[:, self.live].ravel(), self.roots]), minlength=len(self.code))
+        return np.bincount(np.concatenate([self.args.take(self.live, 1).ravel(), self.roots]), minlength=len(self.code))

@@ -22,7 +22,8 @@ FEW = 4  # reads, for which numpy is slower than a loop
 _TESTS = ("select", "itof", "and", "fmax", "fmin")
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+# These two are never changed, but a frozen class takes three times as long to make.
+@dataclass(eq=False, slots=True)
 class Term:
     op: str  # from `arithmetic` or `levels`; or "shared" for a sum with other users, "gather" for a load, or "unknown"
     args: tuple[Formula, ...]
@@ -31,23 +32,18 @@ class Term:
     shares: bool
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Formula:
     bias: float
     addresses: np.ndarray  # ascending
     weights: np.ndarray
     origins: np.ndarray  # where each weight was read from, or -1
-    terms: tuple[tuple[Term, float], ...]
+    terms: Terms
     kind: int
     anchor: int  # an address that it reads; this orders operands of the same kind
     bits: int | None = None  # of a constant, which may be an integer
     shares: bool = False  # a shared sum occurs in it
-
-    @property
-    def term(self) -> Term | None:
-        """The term that it consists of, if that is all it is."""
-        alone = len(self.terms) == 1 and self.terms[0][1] == 1 and not self.bias and not len(self.addresses)
-        return self.terms[0][0] if alone else None
+    term: Term | None = None  # the term that it consists of, if that is all it is
 
     def matches(self, *ops: str) -> Term | None:
         term = self.term
@@ -62,12 +58,23 @@ class Formula:
         return " + ".join([*reads, *terms, *[f"{more} more"] * (more > 0), f"{self.bias:.3g}"])
 
 
+Terms = tuple[tuple[Term, float], ...]
+
+
+def _term_order(pair: tuple[Term, float]) -> tuple[int, int]:
+    return pair[0].kind, pair[0].anchor
+
+
+def _shares(terms: Terms) -> bool:
+    return any([term.shares for term, _ in terms])
+
+
 def _ascending(addresses: np.ndarray, weights: np.ndarray, origins: np.ndarray) -> tuple[np.ndarray, ...]:
     """x + x becomes 2x. Terms whose weights come from memory stay apart, so that those can be located."""
-    order = np.argsort(addresses, kind="stable")
+    order = addresses.argsort(kind="stable")
     addresses, weights, origins = addresses[order], weights[order], origins[order]
     repeats = addresses[1:] == addresses[:-1]
-    if not repeats.any():
+    if not np.count_nonzero(repeats):
         return addresses, weights, origins
     starts = np.flatnonzero(np.append(True, ~repeats | (origins[1:] != origins[:-1])))
     weights = np.add.reduceat(weights, starts)
@@ -78,7 +85,11 @@ def _ascending(addresses: np.ndarray, weights: np.ndarray, origins: np.ndarray) 
 def _without_filling(addresses: np.ndarray, weights: np.ndarray, origins: np.ndarray) -> tuple[np.ndarray, ...]:
     """Code that lacks a grouped convolution spreads its filter over a full one, among zeros that it writes."""
     kept = (weights != 0) | (origins >= 0)
-    return (addresses[kept], weights[kept], origins[kept]) if kept.mean() <= 0.5 else (addresses, weights, origins)
+    return (
+        (addresses[kept], weights[kept], origins[kept])
+        if 2 * np.count_nonzero(kept) <= len(kept)
+        else (addresses, weights, origins)
+    )
 
 
 class Levels(NamedTuple):
@@ -107,6 +118,7 @@ class Formulas:
         self.filling = 0  # the most terms that a sum has lost as mere zeros. They cost as much to read as others
         self.is_abridging = False  # in this query, long sums keep only their last terms
         self._totals: dict[Term, tuple[Term, float]] = {}
+        self._numbers: dict[float, Formula] = {}
         self._reads: dict[int, Formula] = {}
         self._known: dict[Hashable, Any] = {}
         self._kinds: dict[Hashable, int] = {frozenset(): CONSTANT_KIND}
@@ -121,7 +133,9 @@ class Formulas:
         return self._known[bits]
 
     def number(self, value: float) -> Formula:
-        return self.constant(int(to_bits(value)))
+        if value not in self._numbers or not value:  # the two zeros are one key
+            self._numbers[value] = self.constant(int(to_bits(value)))
+        return self._numbers[value]
 
     def whole(self, number: int) -> Formula:
         """A constant with all its digits, which float32 may lack."""
@@ -160,39 +174,54 @@ class Formulas:
         if not all(merged.values()):  # smooth terms cancel in the Newton steps of a reciprocal
             self.silenced.update(term for term, weight in merged.items() if not weight and term.op in _TESTS)
             merged = {term: weight for term, weight in merged.items() if weight}
-        if len(addresses) > 1:
+        count = len(addresses)
+        if count > 1:
             addresses, weights, origins = _ascending(addresses, weights, origins)
         if len(addresses) > FEW and not self.levels:
             count, (addresses, weights, origins) = len(addresses), _without_filling(addresses, weights, origins)
             self.filling = max(self.filling, count - len(addresses))
-        if not self.levels and (centred := self._centred(addresses, weights)):
+        if count >= FEW and not self.levels and (centred := self._centred(addresses, weights)):
             total, weight, addresses, weights, origins = *centred, _NOWHERE
             merged[total] = merged.get(total, 0) + weight
-        if not merged and not len(addresses):
+        ordered = tuple(sorted(merged.items(), key=_term_order) if len(merged) > 1 else merged.items())
+        return (
+            self._with_reads(bias, ordered, addresses, weights, origins)
+            if len(addresses)
+            else self._of_terms(bias, ordered)
+        )
+
+    def _of_terms(self, bias: float, terms: Terms) -> Formula:
+        if not terms:
             return self.number(bias)
-        if (
-            not bias
-            and not len(addresses)
-            and [(term.op, weight) for term, weight in merged.items()] == [("shared", 1)]
-        ):
-            return next(iter(merged)).args[0]
-        ordered = tuple(sorted(merged.items(), key=lambda item: (item[0].kind, item[0].anchor)))
-        key: tuple = (bias, ordered, addresses.tobytes(), weights.tobytes())
+        first, weight = terms[0]
+        alone = first if len(terms) == 1 and weight == 1 and not bias else None
+        if alone and alone.op == "shared":
+            return alone.args[0]
+        found = self._known.get(key := (bias, terms))
+        if found is None:
+            kind, shares = self._kind(frozenset([term.kind for term, _ in terms])), _shares(terms)
+            found = Formula(
+                bias, NO_ADDRESSES, NO_WEIGHTS, NO_ADDRESSES, terms, kind, first.anchor, None, shares, alone
+            )
+            self._known[key] = found
+        return found
+
+    def _with_reads(
+        self, bias: float, terms: Terms, addresses: np.ndarray, weights: np.ndarray, origins: np.ndarray
+    ) -> Formula:
+        found = self._known.get(key := (bias, terms, addresses.tobytes(), weights.tobytes(), b""))
         # Two channels may agree in their last few weights, or both be dead. Each must still say where its own lie.
-        twin = self._known.get(key) if len(addresses) and (self.is_abridging or not weights[0]) else None
-        if twin and (self.is_abridging or not weights.any()) and twin.origins.tobytes() != origins.tobytes():
-            key += (origins.tobytes(),)
-        if key not in self._known:
+        if found and (self.is_abridging or not weights.any()) and found.origins.tobytes() != origins.tobytes():
+            found = self._known.get(key := (*key[:-1], origins.tobytes()))
+        if found is None:
             ends = addresses[:: len(addresses) - 1 if len(addresses) > FEW else 1].tolist()
             tensors = {-1 - bisect_right(self._bounds, address) for address in ends}
             if len(tensors) > 1 and len(addresses) > FEW:
                 tensors = set((-1 - np.unique(np.searchsorted(self.bounds, addresses, "right"))).tolist())
-            kind = self._kind(frozenset(tensors.union([term.kind for term in merged])))
-            anchor = int(addresses[0]) if len(addresses) else ordered[0][0].anchor
-            self._known[key] = Formula(
-                bias, addresses, weights, origins, ordered, kind, anchor, None, any([term.shares for term in merged])
-            )
-        return self._known[key]
+            kind = self._kind(frozenset(tensors.union([term.kind for term, _ in terms])))
+            found = Formula(bias, addresses, weights, origins, terms, kind, ends[0], None, _shares(terms))
+            self._known[key] = found
+        return found
 
     def _as_total(self, pair: tuple[Term, float]) -> tuple[Term, float]:
         """A mean as a plain sum and a weight. Which of the two is shared depends on the other elements of a query."""
@@ -220,19 +249,22 @@ class Formulas:
         return self.term("shared", (total,)), common, addresses[odd], own
 
     def term(self, op: str, args: tuple[Formula, ...]) -> Term:
-        if (op, args) not in self._known:
-            anchor = next((arg.anchor for arg in args if arg.anchor), 0)
-            operands: Hashable = tuple([arg.kind for arg in args])
+        found = self._known.get((op, args))
+        if found is None:
+            anchor, shares, kinds = 0, op == "shared", []
+            for arg in args:
+                anchor, shares = anchor or arg.anchor, shares or arg.shares
+                kinds.append(arg.kind)
+            operands: Hashable = tuple(kinds)
             if op in ("fmax", "fmin"):
-                operands = frozenset([arg.kind for arg in args]) - {CONSTANT_KIND}
+                operands = frozenset(kinds) - {CONSTANT_KIND}
             elif op == "gather":  # an address is evaluated, so how it is spelt does not matter
-                operands = int(np.searchsorted(self.bounds, anchor, "right"))
-            kind = self._kind((op, operands))
-            self._known[op, args] = Term(op, args, kind, anchor, op == "shared" or any([arg.shares for arg in args]))
-        return self._known[op, args]
+                operands = bisect_right(self._bounds, anchor)
+            found = self._known[op, args] = Term(op, args, self._kind((op, operands)), anchor, shares)
+        return found
 
     def of(self, op: str, *args: Formula) -> Formula:
-        return self.sum(0.0, [(self.term(op, args), 1.0)])
+        return self._of_terms(0.0, ((self.term(op, args), 1.0),))
 
     def scaled(self, formula: Formula, factor: float) -> Formula:
         if formula.bits is not None:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-from btdsec.tracer.summary.formulas.dag import CONSTANT, NAMES, READ, UNKNOWN, Dag
+from btdsec.tracer.summary.formulas.dag import READ, Dag
 from btdsec.tracer.summary.formulas.extremes import untangled
 from btdsec.tracer.summary.formulas.formula import Formula, Formulas, Term
 from btdsec.tracer.summary.formulas.identities import idle_operand, simplified
@@ -16,62 +17,78 @@ MANY = 12
 LOWEST, LOWEST_HALF = 0xFF7F_FFFF, 0xC77F_E000  # as float32. A maximum starts from the one of its type
 
 
+class _Addends(NamedTuple):
+    """Some of the terms of all sums. Those of row r lie from `starts[r]` to `starts[r + 1]` in each column."""
+
+    starts: memoryview
+    columns: tuple[np.ndarray, np.ndarray, np.ndarray]  # what is added, its weight, and that weight's origin
+
+    @staticmethod
+    def of(sums: Sums, chosen: np.ndarray, added: np.ndarray) -> _Addends:
+        starts = np.append(0, np.cumsum(chosen)).take(sums.starts)
+        return _Addends(starts.data, (added[chosen], sums.weights[chosen], sums.origins[chosen]))
+
+
 class FormulaReader:
     def __init__(self, dag: Dag, sums: Sums, make: Formulas, *, brief: bool = False) -> None:
         """If `brief`, a sum of many functions keeps only the last."""
-        self._dag, self._sums, self._make, self._brief = dag, sums, make, brief
+        self._dag, self._make, self._brief = dag, make, brief
+        self._linear, self._biases, reads = (
+            sums.linear.data,
+            sums.bias.astype(float, copy=False).data,
+            dag.code[sums.terms] == READ,
+        )
+        self._reads = _Addends.of(sums, reads, dag.payload[sums.terms])
+        self._others = _Addends.of(sums, ~reads, sums.terms)
         self._done: dict[int, Formula] = {}
         # The float that a conversion makes of a level. None for any other row.
         self.converted: Callable[[int], Formula | None] = lambda row: None
 
     def formula(self, row: int) -> Formula:
-        if row not in self._done:
-            self._done[row] = self._sum(row) if self._sums.linear[row] else self._other(row)
-        return self._done[row]
+        found = self._done.get(row)
+        if found is None:
+            found = self._done[row] = self._sum(row) if self._linear[row] else self._other(row)
+        return found
 
     def _other(self, row: int) -> Formula:
-        dag, make, code = self._dag, self._make, self._dag.code[row]
-        if code == CONSTANT:
-            bits = int(dag.payload[row])
+        dag, make, op = self._dag, self._make, self._dag.op(row)
+        if op == "constant":
+            bits = dag.number(row)
             return make.constant(LOWEST if make.has_halves and bits & 0xFFFF_FFFF == LOWEST_HALF else bits)
-        if code == READ:
-            return make.read(int(dag.payload[row]))
-        if code == UNKNOWN:
+        if op == "read":
+            return make.read(dag.number(row))
+        if op == "unknown":
             return make.of("unknown")
-        if NAMES[code] in ("itof", "or") and (level := self.converted(row)):
+        if op in ("itof", "or") and (level := self.converted(row)):
             return level
-        operands, todo = [], dag.args[::-1, row].tolist()
+        operands, todo = [], dag.operands(row)[::-1]
         while todo:
             operand = todo.pop()
-            if NAMES[code] in ("fmax", "fmin") and dag.code[operand] == code:  # flatten a long chain in one pass
-                todo += dag.args[:2, operand].tolist()
-            elif operand:
+            if op in ("fmax", "fmin") and dag.op(operand) == op:  # flatten a long chain in one pass
+                todo += dag.operands(operand)
+            else:
                 operands.append(self.formula(operand))
-        result = simplified(make, NAMES[code], *operands)
+        result = simplified(make, op, *operands)
         if extreme := untangled(result):
             return simplified(make, extreme[0], *extreme[1])
-        if idle := idle_operand(NAMES[code], operands, result):
+        if idle := idle_operand(op, operands, result):
             make.silenced.update(term for term, _ in idle.terms)
         return result
 
     def _sum(self, row: int) -> Formula:
-        sums, make = self._sums, self._make
-        span = slice(sums.starts[row], sums.starts[row + 1])
-        rows, weights, bias = sums.terms[span], sums.weights[span], float(sums.bias[row])
-        reads = self._dag.code[rows] == READ
-        terms, late = [], []
-        first = -1 if self._brief and (~reads).sum() > MANY else 0
-        others = (column[~reads][first:].tolist() for column in (rows, weights, sums.origins[span]))
-        for other, weight, origin in zip(*others, strict=True):
+        make, bias, terms, late = self._make, self._biases[row], [], []
+        start, stop = self._others.starts[row], self._others.starts[row + 1]
+        span = slice(stop - 1 if self._brief and stop - start > MANY else start, stop)
+        for other, weight, origin in zip(*[column[span].tolist() for column in self._others.columns], strict=True):
             inner = self.formula(other)
             if inner.bits is not None:
                 bias += weight * inner.bias
-            elif not sums.linear[other] and len(inner.addresses) == 1 and not inner.terms:
+            elif not self._linear[other] and len(inner.addresses) == 1 and not inner.terms:
                 # A read that an identity has uncovered, or a level less its zero point.
                 late.append((inner.anchor, weight * inner.weights[0], origin))
                 bias += weight * inner.bias
                 make.zero_points.update([int(-inner.bias)] * bool(make.levels))
-            elif NAMES[self._dag.code[other]] == "or" and inner.bias >= 1 << 22:  # the large float is taken away again
+            elif inner.bias >= 1 << 22 and self._dag.op(other) == "or":  # the large float is taken away again
                 terms += [(term, weight * own) for term, own in inner.terms]
                 late += [(at, weight * own, origin) for at, own in zip(inner.addresses, inner.weights, strict=True)]
                 bias += weight * inner.bias
@@ -79,9 +96,10 @@ class FormulaReader:
                 terms += make.as_terms(inner, weight)
                 if not weight:
                     make.silenced.update(term for term, _ in inner.terms if not _is_linear(term))
-        columns = [self._dag.payload[rows[reads]], weights[reads], sums.origins[span][reads]]
+        start, stop = self._reads.starts[row], self._reads.starts[row + 1]
+        columns = [column[start:stop] for column in self._reads.columns] if late or start < stop else []
         if late:
-            columns = [np.append(column, extra) for column, extra in zip(columns, zip(*late, strict=True), strict=True)]
+            columns = [np.concatenate(pair) for pair in zip(columns, zip(*late, strict=True), strict=True)]
         return make.sum(bias, terms, *columns)
 
 

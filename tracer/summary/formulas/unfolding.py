@@ -123,7 +123,8 @@ class Unfolding:
         value = self._plain(value)
         result = batch.done.get(value)
         if result is None:
-            result = batch.done[value] = self._compute(value, batch)
+            result = self._dag.constant(value, batch.count) if isinstance(value, int) else self._compute(value, batch)
+            batch.done[value] = result
         return result
 
     def _compute(self, value: Any, batch: _Batch) -> np.ndarray:
@@ -173,7 +174,11 @@ class Unfolding:
 
     def _sum(self, value: Linear, batch: _Batch) -> np.ndarray:
         fixed = Linear(frozenset([term for term in value.terms if DATA not in term[0].free]), value.const)
-        total = self._dag.add(dag.CONSTANT, batch.count, evaluate(fixed, batch.env))
+        total = (
+            self._dag.add(dag.CONSTANT, batch.count, evaluate(fixed, batch.env))
+            if fixed.terms
+            else self._value(value.const, batch)
+        )
         for node, factor in value.terms - fixed.terms:
             term = self._value(node, batch) if factor == 1 else self._operation("mul", (node, factor), batch)
             total = self._dag.add(dag.CODES["add"], batch.count, total, term)
@@ -255,8 +260,8 @@ class Unfolding:
         self._loads[size].append(_Loads(rows, addresses, times))
         return rows if size == WORD else self._with_constant("zext", rows, 8 * size)
 
-    def _with_constant(self, op: str, rows: np.ndarray, bits: np.ndarray | int) -> np.ndarray:
-        return self._dag.add(dag.CODES[op], len(rows), rows, self._dag.add(dag.CONSTANT, len(rows), bits))
+    def _with_constant(self, op: str, rows: np.ndarray, bits: int) -> np.ndarray:
+        return self._dag.add(dag.CODES[op], len(rows), rows, self._dag.constant(bits, len(rows)))
 
     def _resolve(self, loads: _Loads, size: int) -> None:
         """Link each load to the value of the last store before it."""

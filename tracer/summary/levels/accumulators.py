@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csgraph, csr_array
 
-from btdsec.tracer.summary.formulas.dag import CODES, CONSTANT, READ, Dag
+from btdsec.tracer.summary.formulas.dag import CODES, CONSTANT, READ, Dag, codes_of
 from btdsec.tracer.summary.formulas.formula import Levels
 from btdsec.tracer.summary.formulas.sums import Edges, summed
 from btdsec.tracer.symbolic.demanded import MAX_WEIGHT
@@ -21,6 +21,8 @@ from btdsec.tracer.symbolic.demanded import MAX_WEIGHT
 EXACT = 64
 MAX_STEPS = 24  # between a load and its place in a sum
 ADD, MUL, SHL, ZEXT, SEXT = (CODES[name] for name in ("add", "mul", "shl", "zext", "sext"))
+_EXTENDING, _COMMUTING = codes_of("zext", "sext"), codes_of("add", "mul")
+_ADDING, _AFFINE = _EXTENDING | codes_of("add"), _EXTENDING | _COMMUTING | codes_of("shl")
 
 
 class Accumulator(NamedTuple):
@@ -50,6 +52,7 @@ class Accumulators:
             self.low[own], self.high[own] = tensor.low, tensor.high
         self._follow_reads(live)
         self._collapse(live)
+        self._members = ((self._read > 0) | self._sums.linear).data
 
     @property
     def zero_points(self) -> list[int]:
@@ -58,7 +61,7 @@ class Accumulators:
         return np.unique(low_signed(-self._shift[rows] // self._scale[rows], 32))[:2].tolist()
 
     def __contains__(self, row: int) -> bool:
-        return bool(self._read[row] or self._sums.linear[row])
+        return bool(self._members[row])
 
     def total(self, addends: list[int]) -> Accumulator:
         """The sum of some of its rows."""
@@ -67,15 +70,15 @@ class Accumulators:
             return Accumulator(
                 self._read[own], self._scale[own], self._origin[own], int(self._shift[row]), int(self._bits[row])
             )
-        sums, bias, bits = self._sums, 0, int(self._bits[addends].min())
+        sums, bias, bits = self._sums, 0, min([self._bits.item(row) for row in addends])
         todo = [row for row in addends if not self._read[row]]
         columns = [np.array([row for row in addends if self._read[row]], np.int64)]
         while todo:  # a partial sum that others use too is a term of its own
             head = todo.pop()
             terms = sums.terms[sums.starts[head] : sums.starts[head + 1]]
-            single = terms[self._read[terms] > 0]
-            columns.append(single)
-            todo += terms[self._read[terms] == 0].tolist()
+            is_single = self._read[terms] > 0
+            columns.append(terms[is_single])
+            todo += terms[~is_single].tolist()
             bias += int(sums.bias[head])
         rows = np.concatenate(columns)
         bias, narrowest = bias + int(self._shift[rows].sum()), int(self._bits[rows].min(initial=EXACT))
@@ -85,14 +88,14 @@ class Accumulators:
             self._read[rows],
             self._scale[rows],
             self._origin[rows],
-            int(low_signed(np.array(bias, np.int64), bits)),
+            (bias + (1 << bits - 1)) % (1 << bits) - (1 << bits - 1),
             bits,
         )
 
     def _follow_reads(self, live: np.ndarray) -> None:
         code, (first, second) = self._dag.code, self._dag.args[:2]
-        rows = live[np.isin(code[live], [ADD, MUL, SHL, ZEXT, SEXT])]
-        swapped = (code[first[rows]] == CONSTANT) & np.isin(code[rows], [ADD, MUL])
+        rows = live[_AFFINE[code[live]]]
+        swapped = (code[first[rows]] == CONSTANT) & _COMMUTING[code[rows]]
         source, other = np.where(swapped, second[rows], first[rows]), np.where(swapped, first[rows], second[rows])
         waiting = np.stack([rows, source, other])[:, code[other] == CONSTANT]
         for _ in range(MAX_STEPS):
@@ -114,10 +117,11 @@ class Accumulators:
         fits = (np.abs(factor) <= MAX_WEIGHT) & (np.abs(scale * factor) <= MAX_WEIGHT)
         scale = low_signed(scale * factor, bits)
         shift = low_signed(shift * factor + np.where(code == ADD, number, 0), bits)
-        ends = np.sort([scale * self.low[read], scale * self.high[read]], 0)
+        a, b = scale * self.low[read], scale * self.high[read]
+        ends = np.minimum(a, b), np.maximum(a, b)
         span = 1 << np.minimum(bits, 62)
         floor = np.where(code == SEXT, -span // 2, 0)
-        moved = (ends[0] + shift - floor) % span + floor - ends[0]  # the shift that puts the lower end in range
+        moved = (ends[0] + shift - floor & span - 1) + floor - ends[0]  # the shift that puts the lower end in range
         exact &= ends[1] + moved < floor + span
         self._read[rows], self._scale[rows] = np.where(fits, read, 0), scale
         self._shift[rows], self._bits[rows] = np.where(exact, moved, shift), np.where(exact, EXACT, bits)
@@ -129,9 +133,9 @@ class Accumulators:
         dag, size = self._dag, len(self._dag.code)
         code, rest = dag.code, live[self._read[live] == 0]
         needed_whole = np.zeros(size, bool)
-        needed_whole[dag.args[:, live[~np.isin(code[live], [ADD, ZEXT, SEXT])]]] = needed_whole[dag.roots] = True
+        needed_whole[dag.args.take(live[~_ADDING[code[live]]], 1)] = needed_whole[dag.roots] = True
         adds = rest[code[rest] == ADD]
-        wraps = rest[np.isin(code[rest], [ZEXT, SEXT]) & (dag.payload[dag.args[1, rest]] >= 32) & ~needed_whole[rest]]
+        wraps = rest[_EXTENDING[code[rest]] & (dag.payload[dag.args[1, rest]] >= 32) & ~needed_whole[rest]]
         user = np.concatenate([adds, adds, wraps])
         operand = np.concatenate([dag.args[0, adds], dag.args[1, adds], dag.args[0, wraps]])
         known = (self._read > 0) | (code == CONSTANT)
@@ -154,6 +158,8 @@ class Accumulators:
 
 def _above(size: int, user: np.ndarray, operand: np.ndarray, starts: np.ndarray) -> np.ndarray:
     """Per row, whether it is one of the starts or uses one, along these edges."""
+    if not len(starts):
+        return np.zeros(size, bool)
     sources, targets = np.append(operand, np.full(len(starts), size)), np.append(user, starts)
     graph = csr_array((np.ones(len(sources)), (sources, targets)), shape=(size + 1, size + 1))
     found = np.zeros(size + 1, bool)

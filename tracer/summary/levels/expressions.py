@@ -23,15 +23,14 @@ class Expressions:
     def __init__(self, constants: Memory) -> None:
         self._constants = constants
         self.steps: list[Step] = []
-        self._numbers: dict[Step, int] = {}
+        self._numbers: dict[tuple[str, tuple[int, ...]], int] = {}
         self._swapped: dict[tuple[int, tuple[int, ...]], int] = {}
 
     def of(self, op: str, *args: int) -> int:
-        step = Step(op, args)
-        if step not in self._numbers:
-            self._numbers[step] = len(self.steps)
-            self.steps.append(step)
-        return self._numbers[step]
+        number = self._numbers.setdefault((op, args), len(self.steps))
+        if number == len(self.steps):
+            self.steps.append(Step(op, args))
+        return number
 
     def renumbered(self, number: int, positions: tuple[int, ...]) -> int:
         """The expression with each variable at a new position."""

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from btdsec.tracer.errors import UnsupportedError
-from btdsec.tracer.summary.formulas.dag import ALIASES, CONSTANT, NAMES, Dag
+from btdsec.tracer.summary.formulas.dag import ALIASES, CONSTANT, Dag
 from btdsec.tracer.summary.formulas.formula import Formula, Formulas
 from btdsec.tracer.summary.formulas.identities import simplified
 from btdsec.tracer.summary.formulas.reading import FormulaReader
@@ -30,7 +30,7 @@ from btdsec.tracer.symbolic.memory import Memory
 log = logging.getLogger(__name__)
 
 MAX_COMPARED = 64  # levels in one tangle of comparisons, which is what a compiler may make of a pool
-_COMPARING = frozenset(["select", "lt", "ltu", "zero", "zext", "sext", "and", "or", "xor"])
+_COMPARING = frozenset(["select", "clip", "lt", "ltu", "zero", "zext", "sext", "and", "or", "xor"])
 LIVE_BIAS = 1 << 18  # a larger one is a dead channel's
 JUNK = 0x5B3C_9E37_79B9_7F4B
 
@@ -55,7 +55,7 @@ class LevelReader:
         self._expressions = self._fitter.expressions
         self._done: dict[int, Pending | NoLevelsError] = {}
         self._by_weights: dict[bytes, Whole] = {}
-        self._wholes = Wholes(make)
+        self._wholes, self._stored_sums = Wholes(make), [own for own in make.levels if own.size == 4]
         self._idle: list[int] = []  # the conditions that chose between equal values
         self._seen: set[int] = set()
 
@@ -73,18 +73,18 @@ class LevelReader:
 
     def converted(self, row: int) -> Formula | None:
         """The float that a row makes of a level. An accumulator is kept whole, as the code rounds it before scaling."""
-        if NAMES[self._dag.code[row]] == "or":
+        if self._dag.op(row) == "or":
             return self._in_mantissa(row)
-        formula = self._closed(self._pending(int(self._dag.args[0, row])), WIDTHS[:1])[0].formula
+        formula = self._closed(self._pending(self._dag.operands(row)[0]), WIDTHS[:1])[0].formula
         self._note_idle_tests()
-        is_stored = any(own.size == 4 and own.start <= formula.anchor < own.stop for own in self._make.levels)
+        is_stored = any(own.start <= formula.anchor < own.stop for own in self._stored_sums)
         is_accumulator = is_stored or len(formula.addresses) > 1 or (formula.origins >= 0).any()
         return self._make.of("accumulator", formula) if is_accumulator else formula
 
     def _in_mantissa(self, row: int) -> Formula | None:
         """Without an instruction for unsigned integers, code writes each half into the last bits of a large float."""
         dag = self._dag
-        given = [int(dag.payload[x]) & 0xFFFF_FFFF for x in dag.args[:2, row] if dag.code[x] == CONSTANT]
+        given = [dag.number(x) & 0xFFFF_FFFF for x in dag.operands(row) if dag.op(x) == "constant"]
         if not given or given[0] not in LARGE_FLOATS:
             return None
         (formula, domain), _ = self._closed(self._pending(row), [Width(32)], tables=False)
@@ -97,21 +97,22 @@ class LevelReader:
         return Pending(self._expressions.of("variable", 0, bits), (whole,))
 
     def _pending(self, row: int) -> Pending:
-        if row not in self._done:
+        found = self._done.get(row)
+        if found is None:
             try:
-                self._done[row] = self._read(row)
+                found = self._done[row] = self._read(row)
             except NoLevelsError as failure:  # it is kept, as each choice above the row asks for it twice
-                self._done[row] = failure
-        if isinstance(found := self._done[row], NoLevelsError):
+                found = self._done[row] = failure
+        if isinstance(found, NoLevelsError):
             raise found.with_traceback(None)
         return found
 
     def _read(self, row: int) -> Pending:
-        dag, op = self._dag, NAMES[self._dag.code[row]]
-        if dag.code[row] == CONSTANT:
-            return Pending(self._expressions.of("constant", int(dag.payload[row])), ())
+        dag, op = self._dag, self._dag.op(row)
+        if op == "constant":
+            return Pending(self._expressions.of("constant", dag.number(row)), ())
         if op == "ftoi":
-            return self._variable(self._wholes.truncated(self._real(int(dag.args[0, row]))), EXACT)
+            return self._variable(self._wholes.truncated(self._real(dag.operands(row)[0])), EXACT)
         if op != "read" and op != "gather" and op not in INTEGER:
             raise NoLevelsError(f"it treats the result of {op} as an integer")
         if row in self._sums:
@@ -121,7 +122,7 @@ class LevelReader:
         if op == "read":
             where = f"{dag.size[row]} byte(s) at {dag.payload[row] % ALIASES:#x}"
             raise NoLevelsError(f"it reads {where} as an integer, and no level lies there")
-        rows = [operand for operand in dag.args[:, row].tolist() if operand]
+        rows = dag.operands(row)
         return self._selected(*rows) if op == "select" else self._applied(op, list(map(self._pending, rows)))
 
     def _added(self, row: int) -> Pending:
@@ -131,8 +132,8 @@ class LevelReader:
         while todo:
             if (own := todo.pop()) in self._sums:
                 linear.append(own)
-            elif NAMES[dag.code[own]] == "add":
-                todo += dag.args[:2, own].tolist()
+            elif dag.op(own) == "add":
+                todo += dag.operands(own)
             else:
                 others.append(own)
         addends = [*([self._accumulator(linear)] if linear else []), *map(self._pending, others)]
@@ -184,7 +185,7 @@ class LevelReader:
             if (row := self._idle.pop()) in seen:
                 continue
             seen.add(row)
-            op, operands = NAMES[dag.code[row]], dag.args[:, row]
+            op, operands = dag.op(row), dag.args[:, row]
             if op in ("lt", "ltu"):
                 bounds = low_signed(dag.payload[operands[dag.code[operands] == CONSTANT]], 32).tolist()
                 if not self._fitter.bounds.issuperset(bounds):
@@ -197,9 +198,9 @@ class LevelReader:
     def _test(self, row: int) -> Formula | None:
         """The comparison of floats that a row is, perhaps among others."""
         dag, test = self._dag, row
-        while NAMES[dag.code[test]] in ("select", "zero", "zext", "sext", "lt", "and"):
-            test = next(operand for operand in dag.args[:, test] if dag.code[operand] != CONSTANT)
-        if NAMES[dag.code[test]] not in COMPARISONS:
+        while dag.op(test) in ("select", "zero", "zext", "sext", "clip", "lt", "and"):
+            test = next(operand for operand in dag.operands(test) if dag.op(operand) != "constant")
+        if dag.op(test) not in COMPARISONS:
             return None
         formula = self._real(row)
         term = formula.matches("select")
@@ -207,8 +208,10 @@ class LevelReader:
         return formula if is_test else None
 
     def _applied(self, op: str, operands: list[Pending]) -> Pending:
-        variables = tuple(dict.fromkeys(whole for operand in operands for whole in operand.variables))
-        if len(variables) > 1 and op == "mul" and (product := self._combined(operands, self._wholes.product)):
+        variables = tuple({whole: None for operand in operands for whole in operand.variables})
+        if len(variables) < 2:
+            return Pending(self._expressions.of(op, *[operand.expression for operand in operands]), variables)
+        if op == "mul" and (product := self._combined(operands, self._wholes.product)):
             return product
         if len(variables) > (MAX_COMPARED if op in _COMPARING else 2):
             raise NoLevelsError("it combines the levels of several elements by no sum, product or maximum")
@@ -217,7 +220,7 @@ class LevelReader:
         if len(variables) == 2 and (tied := self._tied(number, *variables)):
             return tied
         domains = tuple(x.domain for x in variables)
-        if len(variables) > 1 and (found := self._fitter.extreme(number, domains)):
+        if found := self._fitter.extreme(number, domains):
             pick = max if found[0] == "fmax" else min
             domain = Domain(pick(own.low for own in domains), pick(own.high for own in domains))
             formula = simplified(self._make, found[0], *[x.formula for x in variables])
@@ -245,16 +248,17 @@ class LevelReader:
 
     def _accumulator(self, rows: list[int]) -> Pending:
         reads, weights, origins, bias, bits = self._sums.total(rows)
-        ends = np.stack([weights * self._sums.low[reads], weights * self._sums.high[reads]])
-        low, high = bias + int(ends.min(0).sum()), bias + int(ends.max(0).sum())
+        ends = weights * self._sums.low[reads], weights * self._sums.high[reads]
+        low, high = bias + int(np.minimum(*ends).sum()), bias + int(np.maximum(*ends).sum())
+        is_weighted = len(reads) > 1 and origins.max() >= 0
         step = abs(int(weights[0])) if len(weights) == 1 and origins[0] < 0 and weights[0] else 1
         if not len(reads):
             return Pending(self._expressions.of("constant", bias if bits == EXACT else bias % (1 << bits)), ())
         # A rounding's negative constant, added in a 16-bit lane, is no part of a pool's sum.
-        given, bias = bias, 0 if len(reads) > 1 and origins.max() < 0 and 0 < (1 << 16) - bias < ENUMERATED else bias
+        given, bias = bias, 0 if len(reads) > 1 and not is_weighted and 0 < (1 << 16) - bias < ENUMERATED else bias
         low, high = low + bias - given, high + bias - given
         formula = self._make.sum(float(bias), (), self._dag.payload[reads], weights.astype(float), origins)
-        if len(reads) > 1 and origins.max() >= 0:  # a dead channel's weights are zeros, and it is a sum all the same
+        if is_weighted:  # a dead channel's weights are zeros, and it is a sum all the same
             # Nor may a corner's few taps be left at one side of a ReLU, or they would pass for a constant.
             centres = (bias, 0 if abs(bias) < LIVE_BIAS else bias)
             low, high = min(low, min(centres) - ENUMERATED), max(high, max(centres) + ENUMERATED)

@@ -95,7 +95,10 @@ class Wholes:
         return Whole(simplified(self._make, "fmul", a.formula, b.formula), widened(Domain(min(corners), max(corners))))
 
     def fitted(self, fit: Fit, x: Whole) -> Whole:
-        make, ends = self._make, fit(np.array(x.domain[:2]))
+        make = self._make
+        if fit.scheme == "affine" and fit.multiplier == 1 and not fit.zero and fit.low is fit.high is None:
+            return x
+        ends = fit(np.array(x.domain[:2]))
         if fit.table:
             formula = make.of("lookup", x.formula, make.whole(x.domain.low), *map(make.whole, fit.table))
             return Whole(formula, Domain(min(fit.table), max(fit.table)))
