@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -98,14 +99,15 @@ class Spans:
     """A set of addresses."""
 
     def __init__(self, spans: Iterable[range]) -> None:
-        self._edges = np.array([edge for span in merge(spans, 1) for edge in (span.start, span.stop)], np.int64)
+        self._listed = [int(edge) for span in merge(spans, 1) for edge in (span.start, span.stop)]
+        self._edges = np.array(self._listed, np.int64)
 
     def holds(self, addresses: np.ndarray) -> np.ndarray:
         return np.searchsorted(self._edges, addresses, "right") % 2 == 1
 
     def overlaps(self, span: range) -> bool:
-        first, last = np.searchsorted(self._edges, [span.start, span.stop - 1], "right")
-        return bool(first % 2 or first != last)
+        first = bisect_right(self._listed, span.start)
+        return bool(first % 2 or first != bisect_right(self._listed, span.stop - 1))
 
 
 class AddressSpace:

@@ -7,8 +7,7 @@ probing would pass over.
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
+from contextlib import closing, suppress
 
 import numpy as np
 
@@ -19,20 +18,17 @@ from btdsec.raising.layouts.layout import Layout
 from btdsec.raising.layouts.placed import Placed, as_float, as_type, sources_of
 from btdsec.raising.result import Kernel, Raised, refusal_of
 from btdsec.raising.sampling.scope import Region
-from btdsec.raising.search import shapes
 from btdsec.recovery import caveats, vocabulary
 from btdsec.recovery.collector import lasting
-from btdsec.recovery.element_types import typed
 from btdsec.recovery.sites import Code, Identified, KernelSite, Recogniser, buffers_of
+from btdsec.recovery.stage_tensors import RaisedStage, StageTensors, placed_stage, raised_stage
+from btdsec.recovery.stages_ahead import StagesAhead
+from btdsec.recovery.workers import Workers
 from btdsec.tracer import stored
 from btdsec.tracer.errors import BtdsecError, LimitError, UnsupportedError
 from btdsec.tracer.program import Buffer, Call, Program, View
 from btdsec.tracer.summary import summarise
 from btdsec.tracer.summary.accesses.stages import Stage
-from btdsec.tracer.summary.formulas.dag import ALIASES
-
-SUMS = np.dtype(np.int32)
-SUM_BOUNDS = (-1 << 30, 1 << 30)  # 33,000 products of bytes stay within them, and adding a bias does not wrap
 
 
 def _spans(call: Call) -> tuple[tuple[range, ...], list[range]]:
@@ -61,6 +57,7 @@ class Stages:
                 self._summary = summarise(program.image, self._call.frame, self._inputs)
                 self._stages = self._summary.stages(self._inputs, self._outputs)
                 self._summary.account_for(self._outputs)
+            self._ports = [*[None] * (len(self._stages) - len(self._outputs)), *self._call.outputs]
         except (UnsupportedError, LimitError) as error:
             self._failure = error
 
@@ -73,40 +70,34 @@ class Stages:
         if self._failure is not None:
             kernel = identify(self._whole(self._failure, regions))
             return Raised(Graph(tuple(sources), tuple(placed.tensor for placed in kernel.outputs)), (kernel,))
-        aliases = np.zeros(len(self._summary.writers.stores), np.int64)
-        ports = [*[None] * (len(self._stages) - len(self._outputs)), *self._call.outputs]
-        kernels, compared = [], set[float]()
-        for number, (stage, port) in enumerate(zip(self._stages, ports, strict=True), 1):
-            reread: list[tuple[Placed, Layout]] = []
-            stated = port.buffer.dtype if port else SUMS if stage.holds_sums else None
-            audit = typed(partial(self._audit, stage, regions, aliases), stage.size, stated)
-            if port is None and audit.is_constant:  # weights that are packed as it runs; their readers look through
-                continue
-            view = port or View(Buffer(len(stage.addresses), audit.dtype))
-            kernels.append(identify(self._site(stage, view, [*regions], audit, reread)))
-            if not final and (better := candidates.for_network_input(regions[0].placed, reread)):
-                return better
-            compared |= set() if kernels[-1].failure else audit.compared
-            aliases[stage.stores] = number * ALIASES
-            addresses = number * ALIASES + stage.addresses
-            regions.append(Region(int(addresses[0]), kernels[-1].outputs[0], addresses))
+        tensors, kernels, compared = StageTensors(self._summary, regions, self._effort), [], set[float]()
+        ahead = StagesAhead(tensors.copy(), self._stages, self._ports, self._program.image)
+        with closing(Workers([[number] for number in range(len(self._stages))], ahead.answer)) as workers:
+            for number, (stage, port) in enumerate(zip(self._stages, self._ports, strict=True)):
+                known = ahead.adopted(workers.take(number), tensors)
+                audit = tensors.audit(stage, known.dtype) if known else tensors.typed_audit(stage, port)
+                if audit is None:
+                    continue
+                view, found = port or View(Buffer(len(stage.addresses), audit.dtype)), [known] if known else []
+                kernels.append(identify(self._site(stage, view, [*tensors.regions], audit, found)))
+                reread = [(tensors.regions[n].placed, own) for each in found for n, own in each.reread.items()]
+                if not final and (better := candidates.for_network_input(regions[0].placed, reread)):
+                    return better
+                compared.update(*[each.compared for each in found])
+                tensors.add(number, stage, kernels[-1].outputs[0])
         return self._raised(tuple(sources), kernels, compared)
 
-    def _audit(self, stage: Stage, regions: list[Region], aliases: np.ndarray, dtype: np.dtype) -> Audit:
-        window = {"dtype": dtype, "until": stage.time, "aliases": aliases.copy(), "effort": self._effort}
-        return Audit(self._summary, stage.addresses, [*regions], self._summary.memory, **window)  # type: ignore[arg-type]
-
-    def _site(self, stage: Stage, view: View, regions: list[Region], audit: Audit, reread: list) -> KernelSite:
-        """`reread` gets the inputs that the stage takes in another layout than they had."""
+    def _site(
+        self, stage: Stage, view: View, regions: list[Region], audit: Audit, found: list[RaisedStage]
+    ) -> KernelSite:
+        """`found` gets the stage once it is raised, unless it holds a worker's already."""
 
         def summarised() -> Identified:
-            found = audit.explain(partial(shapes.hypotheses, regions, view.buffer.size))
-            pairs = ((old.placed, new.placed.layout) for old, new in zip(regions, found.regions, strict=True))
-            reread.extend((placed, layout) for placed, layout in pairs if placed.layout != layout)
-            inputs = sources_of(found.tensor, {region.placed.tensor: region.placed for region in regions})
-            method = "transcription" if audit.is_transcribed else "summary"
-            result = Placed(view.buffer, found.tensor, found.layout, SUM_BOUNDS if stage.holds_sums else None)
-            return Identified(method, inputs, (result,), (*audit.recovered,))
+            if not found:
+                found.append(raised_stage(audit, regions, view.buffer.size))
+            (own,), earlier = found, {region.placed.tensor: region.placed for region in regions}
+            result = placed_stage(stage, view.buffer, own.tensor, own.layout)
+            return Identified(own.method, sources_of(own.tensor, earlier), (result,), own.special_cases)
 
         return KernelSite(
             int(self._summary.where(stage.address or self._call.frame.entry), 16),
@@ -114,7 +105,7 @@ class Stages:
             (View(view.buffer),),
             [Recogniser("summary", summarised)],
             lambda: Code(self._summary, regions, self._buffers, audit),
-            lambda: stored.at_addresses(self._program, audit.constants_read),
+            lambda: stored.at_addresses(self._program, found[0].constants_read),
         )
 
     def _whole(self, failure: BtdsecError, regions: list[Region]) -> KernelSite:

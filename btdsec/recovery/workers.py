@@ -70,7 +70,7 @@ class Workers:
             linux.die_with(parent)
             for item in items:
                 if item > self._reached[0] and (answer := work(item)) is not None:
-                    for message in (json.dumps([item, answer[0], len(answer[1])]).encode(), *answer[1]):
+                    for message in (json.dumps([item, answer[0], len(answer[1])], default=int).encode(), *answer[1]):
                         outlet.send_bytes(message)
         finally:
             os._exit(0)  # none of the parent's clean-up may run here

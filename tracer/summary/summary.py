@@ -270,5 +270,6 @@ class Summary:
         with _limited():
             stages = Stages(Dataflow(self.writers, self._propagation, inputs)).find(outputs)
         self.writers.add_arrays([range(stage.addresses[0], stage.addresses[-1] + stage.size) for stage in stages])
-        self._propagate()  # words that were taken for spills have turned out to be elements
+        if self._propagation.is_stale:
+            self._propagate()
         return stages

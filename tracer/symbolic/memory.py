@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,7 @@ ENTRY_STACK = STACK.stop - 0x1000  # above it lie the arguments that nobody gave
 class Memory:
     def __init__(self, segments: Iterable[Segment], address_bits: int, tensors: Iterable[range] = ()) -> None:
         self.segments = tuple(segments)
+        self._extents = [(segment.address, segment.end, segment) for segment in self.segments]
         self.address_bits = address_bits
         self.mask = wrap((1 << address_bits) - 1)
         self._tensors = Spans(tensors)  # their contents vary, even where a segment holds them
@@ -37,7 +38,10 @@ class Memory:
         return fetched(address, site, size)
 
     def segment(self, address: int) -> Segment | None:
-        return next((segment for segment in self.segments if segment.address <= address < segment.end), None)
+        for start, end, segment in self._extents:
+            if start <= address < end:
+                return segment
+        return None
 
     def integer_at(self, address: Value, site: Site, size: int) -> Value:
         """A load that no tracked store precedes, read as an integer."""
@@ -64,26 +68,34 @@ class Memory:
     def read(self, addresses: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
         """The unsigned numbers at these addresses, and which of them are the same in every call."""
         addresses = addresses & self.mask
-        numbers, known = self.stored(addresses, size)
-        known &= ~self._tensors.holds(addresses)
-        for segment in self.segments:
+        numbers, known, span = self._stored(addresses, size)
+        if self._tensors.overlaps(span):
+            known &= ~self._tensors.holds(addresses)
+        for start, end, segment in self._among(span):
             if self.changes is not None and segment.writable:
-                inside = known & (addresses >= segment.address) & (addresses < segment.end)
+                inside = known & (addresses >= start) & (addresses < end)
                 if inside.any():
                     known[inside] = ~self.changes(addresses[inside] & -4)
         return numbers, known
 
     def stored(self, addresses: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
         """The unsigned numbers at these addresses, and which of them a segment holds."""
-        addresses = addresses & self.mask
+        return self._stored(addresses & self.mask, size)[:2]
+
+    def _among(self, span: range) -> list[tuple[int, int, Segment]]:
+        return [extent for extent in self._extents if extent[0] < span.stop and span.start < extent[1]]
+
+    def _stored(self, addresses: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, range]:
+        """`stored`, and a span around the addresses."""
+        span = range(int(addresses.min()), int(addresses.max()) + size) if addresses.size else range(0)
         numbers, known = np.zeros(addresses.shape, np.int64), np.zeros(addresses.shape, bool)
-        for segment in self.segments:
-            inside = (addresses >= segment.address) & (addresses <= segment.end - size)
-            if inside.any():
-                unaligned = np.ndarray((len(segment.data) - size + 1,), f"<u{size}", segment.data.data, strides=(1,))
-                numbers[inside] = unaligned[addresses[inside] - segment.address]
-                known |= inside
-        return numbers, known
+        for start, end, segment in self._among(span):
+            is_around = start <= span.start and span.stop <= end
+            inside: Any = ... if is_around else (addresses >= start) & (addresses <= end - size)
+            if is_around or inside.any():
+                unaligned = np.ndarray((end - start - size + 1,), f"<u{size}", segment.data.data, strides=(1,))
+                numbers[inside], known[inside] = unaligned[addresses[inside] - start], True
+        return numbers, known, span
 
 
 def fetched(address: Value, site: Site, size: int) -> Node:

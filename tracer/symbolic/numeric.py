@@ -144,7 +144,7 @@ class Steps:
 
 def _table(node: Node, env: Environment) -> np.ndarray:
     address, memory, size = node.args
-    return np.asarray(memory.read(np.asarray(evaluate(address, env)), size)[0])
+    return np.asarray(memory.stored(np.asarray(evaluate(address, env)), size)[0])
 
 
 TABULATED: dict[str, Callable[[Node, Environment], np.ndarray]] = {

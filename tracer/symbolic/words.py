@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 from btdsec.tracer.symbolic.values import Node, Value, apply, integer, wrap
@@ -55,9 +56,11 @@ class _Field:
     def __call__(self, word: Any) -> Value:
         if isinstance(word, int):
             return word >> self.shift & ((1 << self.bits) - 1)
-        if _is(word, "field") and self.shift + self.bits <= word.args[2]:
+        if type(word) is not Node:
+            return Node("field", word, self.shift, self.bits)
+        if word.op == "field" and self.shift + self.bits <= word.args[2]:
             return field(word.args[0], word.args[1] + self.shift, self.bits)
-        if _is(word, "deposit"):
+        if word.op == "deposit":
             rest, value, shift, bits = word.args
             if shift <= self.shift and self.shift + self.bits <= shift + bits:
                 return field(value, self.shift - shift, self.bits)
@@ -66,19 +69,20 @@ class _Field:
         return Node("field", word, self.shift, self.bits)
 
 
+_field = cache(_Field)
+
+
 def field(word: Value, shift: int, bits: int) -> Value:
     """`bits` bits from bit `shift` on, zero-extended."""
-    if type(word) is Node and word.op == "phi" and isinstance(outer := word.args[1], Projection):
-        part = outer.function  # A loop that carries halfwords would otherwise make fields of fields without end.
-        if isinstance(part, _Field) and shift + bits <= part.bits:
-            return word.args[0].carried(Projection(_Field(part.shift + shift, bits), outer.sources))
-    if type(word) is not Node or word.op not in ("deposit", "choice"):
-        return project(_Field(shift, bits), word)
+    if type(word) is not Node or word.op in ("phi", "exit"):
+        return project(_field(shift, bits), word)
+    if word.op not in ("deposit", "choice"):
+        return _field(shift, bits)(word)
     # Branches that each fill one lane nest these two without end, and share what lies beneath.
     known = word.fields = word.fields or {}
     if (shift, bits) not in known:
         arms = [field(arm, shift, bits) for arm in word.args[1:]] if word.op == "choice" else []
-        known[shift, bits] = found = choice(word.args[0], *arms) if arms else _Field(shift, bits)(word)
+        known[shift, bits] = found = choice(word.args[0], *arms) if arms else _field(shift, bits)(word)
         if arms and isinstance(found, Node) and found not in arms:  # a lane stays one value, however it is reached
             found.fields = {(at, 8): field(word, shift + at, 8) for at in (0, 8) if bits == 16} | {(0, bits): found}
     return known[shift, bits]
@@ -97,6 +101,15 @@ class Projection(NamedTuple):
     sources: tuple[Any, ...]
 
 
+def _projection(function: Callable[..., Value], sources: tuple[Any, ...]) -> Projection:
+    """A field of a field is one field. A loop that carries bytes would otherwise nest them without end."""
+    if isinstance(function, _Field) and isinstance(outer := sources[0], Projection):
+        part = outer.function
+        if isinstance(part, _Field) and function.shift + function.bits <= part.bits:
+            return Projection(_field(part.shift + function.shift, function.bits), outer.sources)
+    return Projection(function, sources)
+
+
 def project(function: Callable[..., Value], *values: Any, seen: dict[Any, Value] | None = None) -> Value:
     """`function(*values)`, applied on each path by which the values came.
 
@@ -111,7 +124,7 @@ def project(function: Callable[..., Value], *values: Any, seen: dict[Any, Value]
     if values not in seen:
         owner = first.args[0]
         if first.op == "phi":
-            seen[values] = owner.carried(Projection(function, tuple([value.args[1] for value in values])))
+            seen[values] = owner.carried(_projection(function, tuple([value.args[1] for value in values])))
         else:
             arms = [project(function, *[v.args[i] for v in values], seen=seen) for i in range(1, len(first.args))]
             seen[values] = choice(owner, *arms) if first.op == "choice" else owner.leaving(*arms)

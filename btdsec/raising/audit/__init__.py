@@ -21,6 +21,7 @@ from btdsec.raising.operators.transcription import transcribed
 from btdsec.raising.sampling.sampled_tensor import Mismatch, require
 from btdsec.raising.sampling.scope import Region, Scope
 from btdsec.raising.search.explanation import Explanation, Output, Rounds
+from btdsec.raising.search.shapes import FEW_PROBES, probes
 from btdsec.tracer.errors import BtdsecError, LimitError, UnsupportedError
 from btdsec.tracer.summary.audit.accounting import gates
 from btdsec.tracer.summary.audit.special_cases import SIGNS, Case, argument_in, listing, nodes_behind, special_case
@@ -105,6 +106,12 @@ class Audit:
             self.recovered += cases
         return found
 
+    def likeliest(self, rounds: Rounds) -> Layout | None:
+        """The first layout that `explain` would try. That takes the formulas of a few elements, and no operators."""
+        with suppress(Mismatch, BtdsecError, RecursionError):
+            return next((layout for some in rounds(self._output.readings[0]) for _, layout in some), None)
+        return None
+
     def check_other_rows(self, batch: int) -> None:
         """The tensor is the first row of a batch. Refuse code that only other rows have."""
         count, size = len(self._addresses), self.dtype.itemsize
@@ -138,15 +145,14 @@ class Audit:
 
     def some(self) -> list[Formula]:
         """The formulas of a few elements."""
-        return self._output.readings[0].at(
-            np.unique(np.linspace(0, len(self._addresses) - 1, 5, dtype=int)).tolist(), True
-        )
+        return self._output.readings[0].at(probes(len(self._addresses))[:FEW_PROBES], True)
 
     @property
     def is_constant(self) -> bool:
         """Whether a few elements read no tensor."""
         with suppress(BtdsecError):
-            return self.middle()[1].bits is not None and all(formula.bits is not None for formula in self.some())
+            (first,) = self._output.readings[0].at(probes(len(self._addresses))[:1], True)
+            return first.bits is not None and all(formula.bits is not None for formula in self.some())
         return False
 
     @property

@@ -16,7 +16,7 @@ LONG_SUM = 48  # weighted terms; beyond this, most samples are taken without the
 LONG_SUM_OF_LEVELS = 256  # there it saves less, since the zero point has to be found from whole sums
 TERMS_AT_ONCE = 1 << 17
 DEAR = 100  # operands in one element's formula; beyond this, the lines of samples are thinned
-LONG_LINE = 1 << 15  # elements, beyond which they are too
+DEAR_LINE = 1 << 14  # operands on one line, beyond which they are too
 Query = Callable[[np.ndarray, Depth], list[Formula]]  # at offsets in the buffer
 
 
@@ -90,4 +90,6 @@ class Elements:
             return self.at(layout.offsets(flat(points, layout.shape)).tolist(), deep)
 
         (base,) = fetch(centre(layout.shape)[None], True)
-        return Sampled.of(layout.shape, fetch, thin=len(_operands(base)) > DEAR or max(layout.shape) > LONG_LINE)
+        operands, length = len(_operands(base)), max(layout.shape)
+        thin = operands > DEAR or operands * length > DEAR_LINE
+        return Sampled.of(layout.shape, fetch, thin=thin)

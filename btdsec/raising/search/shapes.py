@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -18,24 +18,20 @@ from btdsec.graph.ir import Tensor
 from btdsec.raising.layouts import candidates
 from btdsec.raising.layouts.layout import Layout
 from btdsec.raising.sampling.elements import Elements
-from btdsec.raising.sampling.sampled_tensor import unflat
 from btdsec.raising.sampling.scope import Region
+from btdsec.raising.search.boxes import Reads, boxes, fits_tightly, looseness, raggedness
 from btdsec.raising.search.explanation import Hypothesis
 from btdsec.tracer.summary.formulas.formula import NO_ADDRESSES, Formula, Term
 
-FIRST_PROBES, PROBES, PROBED_TERMS = 12, 96, 60_000
+FEW_PROBES, FIRST_PROBES, PROBES = 5, 12, 96
+DEAR_TERMS, PROBED_TERMS = 256, 60_000  # of one element, beyond which few are tried first; and of all
 FINALISTS = 16  # shapes whose boxes are looked into
 TINY_SIDE = 6
 MAX_WINDOWS = 4  # per element
 
 
-@dataclass(frozen=True)
-class Reads:
-    element: int  # an offset in the result
-    reads: np.ndarray  # offsets in one source
-
-
-def _probes(size: int) -> list[int]:
+def probes(size: int) -> list[int]:
+    """Offsets in a result. Whoever wants a few elements takes the first of these, so that they are read once."""
     drawn = np.random.default_rng(0).integers(0, size, PROBES).tolist()
     return list(dict.fromkeys([size // 2, 0, size - 1, *drawn]))
 
@@ -85,39 +81,6 @@ def maps(size: int) -> Iterator[Layout]:
                 yield Layout.channels_last(shape)
 
 
-def _boxes(layout: Layout, found: Sequence[Reads]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    counts = np.array([len(window.reads) for window in found])
-    coordinates = unflat(layout.indices(np.concatenate([window.reads for window in found])), layout.shape)
-    starts = np.cumsum(counts) - counts
-    return np.minimum.reduceat(coordinates, starts), np.maximum.reduceat(coordinates, starts), counts
-
-
-def _looseness(layout: Layout, found: Sequence[Reads]) -> float:
-    """The area of the largest box, and a penalty for each one that no convolution or pool would read."""
-    low, high, counts = _boxes(layout, found)
-    extent = high - low + 1
-    width = int(extent[:, 0].max())
-    stray = (counts % extent[:, 0] != 0) | (low[:, 0] // width != high[:, 0] // width) | (layout.shape[0] % width != 0)
-    full = extent[:, 1:].max(0)
-    at_edge = (low[:, 1:] < full // 2 + 1) | (high[:, 1:] >= np.array(layout.shape[1:]) - full // 2 - 1)
-    _, which, alike = np.unique(extent[:, 1:], axis=0, return_inverse=True, return_counts=True)
-    usual = alike[which] > len(counts) // 8  # the branches of a concatenation have windows of different sizes
-    clipped_inside = ((extent[:, 1:] < full) & ~at_edge).any(1) & ~usual
-    return float(full.prod() * (1 + 100 * (stray | clipped_inside).mean()))
-
-
-def _raggedness(layout: Layout, found: Sequence[Reads]) -> float:
-    """The share of elements whose reads are no product of some channels, some rows and some columns."""
-    counts = np.array([len(window.reads) for window in found])
-    coordinates = unflat(layout.indices(np.concatenate([window.reads for window in found])), layout.shape)
-    owner, spanned = np.repeat(np.arange(len(found)), counts), np.ones(len(found), int)
-    for column, length in zip(coordinates.T, layout.shape, strict=True):
-        seen = np.zeros((len(found), length), bool)
-        seen[owner, column] = True
-        spanned *= seen.sum(1)
-    return float((spanned != counts).mean())
-
-
 def oddness(layout: Layout) -> tuple[bool, float, bool]:
     channels, height, width = layout.shape
     return channels not in (1, 3), abs(np.log(height / width)), not layout.is_plain
@@ -128,23 +91,15 @@ def _is_tiny(layout: Layout) -> bool:
     return len(layout.shape) == 3 and min(layout.shape[1:]) > 1 and max(layout.shape[1:]) <= TINY_SIDE
 
 
-def _fits_tightly(layout: Layout, found: Sequence[Reads]) -> bool:
-    """Whether each element reads a whole box, as a layer without dilation does. No other shape would do better."""
-    if not found or len(layout.shape) != 3:
-        return False
-    low, high, counts = _boxes(layout, found)
-    extent = high - low + 1
-    return bool((extent.prod(1) == counts).all()) and _looseness(layout, found) == extent[:, 1:].max(0).prod()
-
-
 def _for_source(current: Layout, found: Sequence[Reads], *, settled: bool) -> list[Layout]:
     """The best first. The current one stays, unless the reads speak against it."""
     if not found or (settled and (len(current.shape) == 1 or max(len(window.reads) for window in found) == 1)):
         return [current]
     few = found[:: 1 + len(found[0].reads) // 400]
-    scored = {layout: _looseness(layout, few) for layout in maps(current.size)}
+    options = list(maps(current.size))
+    scored = dict(zip(options, looseness(options, few).tolist(), strict=True))
     for rank, layout in enumerate(sorted(scored, key=scored.__getitem__)):
-        scored[layout] *= 1 + 2 * (_raggedness(layout, few) if rank < FINALISTS else 1)
+        scored[layout] *= 1 + 2 * (raggedness(layout, few) if rank < FINALISTS else 1)
     if current in scored and (scored[current] <= 4 * min(scored.values()) or scored[current] == len(found[0].reads)):
         scored[current] = 0
     channels = current.shape[0] if len(current.shape) == 3 else None
@@ -152,7 +107,7 @@ def _for_source(current: Layout, found: Sequence[Reads], *, settled: bool) -> li
     # Pointwise layers show the channels, and leave the sides open.
     other_sides = [layout for layout in ranked if (layout.shape[0], layout.is_plain) == (channels, current.is_plain)]
     # A window may also lie in a smaller box of many channels, which it does not fill.
-    tight = itertools.islice((layout for layout in ranked[:FINALISTS] if _fits_tightly(layout, few)), 1)
+    tight = itertools.islice((layout for layout in ranked[:FINALISTS] if fits_tightly(layout, few)), 1)
     return list(dict.fromkeys([*ranked[:3], current, *other_sides[:3], *tight]))
 
 
@@ -188,7 +143,7 @@ def _ranked_maps(size: int, sources: Sequence[tuple[Layout, Sequence[Reads]]]) -
     inside = np.where([[layout.is_plain] for layout in options], 1, channels)
     lag, slides = np.zeros(len(options)), np.ones(len(options), bool)
     for layout, found in sources:
-        low, high, _ = _boxes(layout, found)
+        low, high, _ = boxes(layout, found)
         pixels = np.array([window.element for window in found]) // inside
         for axis, own in enumerate((pixels // sides[1] % sides[0], pixels % sides[1]), 1):
             first, last, scale = low[:, axis], high[:, axis], layout.shape[axis] / sides[axis - 1]
@@ -201,17 +156,18 @@ def _ranked_maps(size: int, sources: Sequence[tuple[Layout, Sequence[Reads]]]) -
     return [(options[n], bool(slides[n])) for n in np.lexsort((np.array(turns), lag.round(6), ~slides))]
 
 
-def _is_flat_input(tensor: Tensor) -> bool:
+def is_flat_input(tensor: Tensor) -> bool:
+    """Whether it is the network's input, whose shape no layer has settled."""
     return (tensor.inputs[0] if tensor.op == "Cast" else tensor).op == "Input"
 
 
 def _for_sources(regions: Sequence[Region], found: Sequence[Sequence[Reads]]) -> Iterator[tuple[Layout, ...]]:
     """A shape for each source, the likeliest choice first. Ranking all shapes is slow, so it is put off."""
     current = [region.placed.layout for region in regions]
-    settled = [not _is_flat_input(region.placed.tensor) for region in regions]
+    settled = [not is_flat_input(region.placed.tensor) for region in regions]
     ranked = cache(lambda n: _for_source(current[n], found[n], settled=settled[n]))
     first = tuple(
-        layout if settled[n] and (_is_tiny(layout) or _fits_tightly(layout, found[n])) else ranked(n)[0]
+        layout if settled[n] and (_is_tiny(layout) or fits_tightly(layout, found[n])) else ranked(n)[0]
         for n, layout in enumerate(current)
     )
     yield first
@@ -221,18 +177,18 @@ def _for_sources(regions: Sequence[Region], found: Sequence[Sequence[Reads]]) ->
             yield layouts
 
 
-def _sampled_reads(regions: Sequence[Region], probes: list[int], elements: Elements) -> list[list[Reads] | None]:
+def _sampled_reads(regions: Sequence[Region], offsets: list[int], elements: Elements) -> list[list[Reads] | None]:
     """For each region, the windows that these elements read in it, or None if they read nothing there."""
-    read = [list(_read_sets(formula, set())) for formula in elements.at(probes, True)]
+    read = [list(_read_sets(formula, set())) for formula in elements.at(offsets, True)]
     every = np.concatenate([NO_ADDRESSES, *[reads for read_sets in read for reads in read_sets]])
     used = (((every >= region.address) & (every < region.end)).any() for region in regions)
-    return [_windows(probes, read, region) if own else None for region, own in zip(regions, used, strict=True)]
+    return [_windows(offsets, read, region) if own else None for region, own in zip(regions, used, strict=True)]
 
 
 def _obvious(regions: Sequence[Region], size: int, found: Sequence[Sequence[Reads] | None]) -> Layout | None:
     """The result's layout, if the sources keep theirs and it is the only one whose boxes slide."""
     read = [(region.placed, own) for region, own in zip(regions, found, strict=True) if own is not None]
-    if not read or not all(_fits_tightly(x.layout, own) and not _is_flat_input(x.tensor) for x, own in read):
+    if not read or not all(fits_tightly(x.layout, own) and not is_flat_input(x.tensor) for x, own in read):
         return None
     sliding = [layout for layout, slides in _ranked_maps(size, [(x.layout, own) for x, own in read]) if slides]
     return sliding[0] if len(sliding) == 1 else None
@@ -240,12 +196,14 @@ def _obvious(regions: Sequence[Region], size: int, found: Sequence[Sequence[Read
 
 def hypotheses(regions: list[Region], size: int, elements: Elements) -> Iterator[list[Hypothesis]]:
     """Hypotheses about the shapes of one stage's sources and result, the likeliest first."""
-    probes = _probes(size)
-    elements.at(probes[:1], True)
-    probes = probes[: max(8, PROBED_TERMS // (1 + elements.longest))]
-    if obvious := _obvious(regions, size, _sampled_reads(regions, probes[:FIRST_PROBES], elements)):
+    offsets = probes(size)
+    elements.at(offsets[:1], True)
+    offsets = offsets[: max(8, PROBED_TERMS // (1 + elements.longest))]
+    counts = [FEW_PROBES] * (elements.longest > DEAR_TERMS) + [FIRST_PROBES]
+    guesses = (_obvious(regions, size, _sampled_reads(regions, offsets[:count], elements)) for count in counts)
+    if obvious := next(filter(None, guesses), None):
         yield [(tuple(regions), obvious)]
-    reads = _sampled_reads(regions, probes, elements)
+    reads = _sampled_reads(regions, offsets, elements)
     used, found = [own is not None for own in reads], [own or [] for own in reads]
     for layouts in _for_sources(regions, found):
         readings = tuple(

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-import numpy as np
+from functools import partial, reduce
+from typing import Any, TypeGuard
 
 from btdsec.tracer.summary.accesses.functions import Simplifier
 from btdsec.tracer.summary.accesses.idioms import as_clamp, as_relu, as_rounding
 from btdsec.tracer.summary.accesses.reaching_stores import ReachingStores
-from btdsec.tracer.symbolic.numeric import evaluate
-from btdsec.tracer.symbolic.values import Linear, Node, Value, add, free, integer
+from btdsec.tracer.symbolic.loops import substitute
+from btdsec.tracer.symbolic.values import DATA, Linear, Node, Value, add, apply, free, integer
 from btdsec.tracer.symbolic.words import choice, field, high, project
 
 _PASSING = frozenset(
@@ -39,6 +38,11 @@ class CopyPropagation:
                 break
             value = following
         return value
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether a word that was taken for a spill has since turned out to lie in an array."""
+        return any(self._writers.in_array(address) for address, known in self._in_array.items() if not known)
 
     def part(self, word: Value, offset: int, size: int) -> Value:
         """Something whose low bytes are the `size` bytes of a word from `offset` on."""
@@ -98,20 +102,30 @@ class CopyPropagation:
         )
         return inner if outside else self._filled_lane(loop, inner) or node
 
-    def _filled_lane(self, loop: Any, value: Value) -> Node | None:
-        """A vector that a loop fills a lane at a time. What it held before is junk, and must not be followed."""
-        if type(value) is not Node or value.op != "choice":
+    def _filled_lane(self, loop: Any, value: Value) -> Value | None:
+        """A vector that a loop fills a lane at a time. What it held before is junk, and must not be followed.
+
+        Under a mask, the counters of the loops around it say whether the lane is filled or kept.
+        """
+        schedule, kept, node = self._writers.schedule, list[Node](), value
+        tests: list[tuple[Value, bool]] = []  # each with the outcome that leads on to the new value
+        while type(node) is Node and node.op == "choice":
+            arms = [self(arm) for arm in node.args[1:]]
+            old = [arm for arm in arms if self._carries(loop, arm, value)]
+            if len(old) != 1 or DATA in free(test := schedule.resolve(node.args[0])):
+                break
+            tests.append((test, arms[1] is old[0]))
+            kept, node = kept + old, arms[arms[0] is old[0]]
+        if len({*kept}) != 1 or not isinstance(schedule.resolve(loop.last), int):
             return None
-        schedule = self._writers.schedule
-        condition, *arms = schedule.resolve(value.args[0]), *map(self, value.args[1:])
-        if free(condition) != {loop.counter} or not isinstance(schedule.resolve(loop.last), int):
+        fills = reduce(partial(apply, "and"), [apply("select", test, int(way), int(not way)) for test, way in tests])
+        if (iteration := schedule.last_holding(fills, loop)) is None:
             return None
-        first = np.not_equal(evaluate(condition, {loop.counter: np.arange(schedule.trips[loop])}), 0)
-        for (new, old), taken in ((arms, first), (arms[::-1], ~first)):
-            kept = type(old) is Node and old.op == "phi" and old.args[0] is loop and self(loop.following(old)) is value
-            if kept and taken.any():
-                return Node("iteration", loop, int(np.flatnonzero(taken)[-1]), new)
-        return None
+        is_filled = schedule.settled(substitute(fills, {loop.counter: iteration}))
+        return choice(is_filled, Node("iteration", loop, iteration, node), kept[0].args[2])
+
+    def _carries(self, loop: Any, phi: Value, value: Value) -> TypeGuard[Node]:
+        return type(phi) is Node and phi.op == "phi" and phi.args[0] is loop and self(loop.following(phi)) is value
 
     def _choice(self, node: Node, condition: Value, a: Value, b: Value) -> Value:
         return a if self(a) == self(b) else self._select(node, condition, a, b)

@@ -302,7 +302,7 @@ class ReachingStores:
             return None
         queries, member, fixed, clock, at = queries[keep], member[keep], fixed[keep], clock[keep], at[keep]
         env = self.schedule.counters(family.loop, clock) if family.conditions else {}
-        ran = holds(family.conditions, env, clock.shape)
+        ran = self.schedule.runs(family.conditions, env, clock.shape)
         np.maximum.at(time, queries[ran], at[ran])
         best = ran & (time[queries] == at)
         store[queries[best]] = family.members[member[best]]

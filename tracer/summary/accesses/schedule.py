@@ -22,6 +22,7 @@ from btdsec.tracer.symbolic.values import DATA, Linear, Node, Value, apply, free
 
 MAX_GRID = 1 << 28  # iterations that one address or guard may depend on
 MAX_SETTLED = 1 << 18  # the same, for a test to be tried in all of them
+MAX_MASKED = 1 << 12  # the same, for the mask of a lane
 
 
 def loops_of(*values: Value) -> list[Loop]:
@@ -47,7 +48,9 @@ class Schedule:
         self.slices = Slices()
         self.resolve = Resolver(machine.memory.address_bits, self.slices, self.settled)
         self._settled: dict[Value, Value] = {}
+        self._outcomes: dict[Value, tuple[list[Loop], np.ndarray]] = {}
         self._bounds: dict[Value, tuple[int, int]] = {}
+        self._grids: dict[tuple[Loop, ...], tuple[Environment, tuple[int, ...]]] = {}
         self.trips: dict[Loop, int] = {}
         self.period: dict[Loop, int] = {}
         self._conditions: dict[tuple[Loop | None, Guard], tuple[Value, ...]] = {}
@@ -146,7 +149,30 @@ class Schedule:
             is_small = math.prod(self.trips.get(loop, MAX_GRID) for loop in loops) <= MAX_SETTLED
             outcomes = np.not_equal(evaluate(test, self.grid(loops)[0]), 0) if is_small else np.arange(2)
             self._settled[test] = 1 if outcomes.all() else test if outcomes.any() else 0
+            if is_small and self._settled[test] is test:
+                self._outcomes[test] = loops, np.broadcast_to(outcomes, [self.trips[loop] for loop in loops])
         return self._settled[test]
+
+    def runs(self, conditions: tuple[Value, ...], env: Environment, shape: tuple[int, ...]) -> np.ndarray:
+        """`holds`, for iterations within the trip counts. A test that `settled` has tried everywhere is looked up."""
+        result = np.ones(shape, bool)
+        for test in conditions:
+            if known := self._outcomes.get(test):
+                result &= known[1][tuple([env[loop.counter] for loop in known[0]])]
+            else:
+                result &= holds([test], env, shape)
+        return result
+
+    def last_holding(self, test: Value, loop: Loop) -> int | None:
+        """The last iteration in which a test of counters holds, if that is the same in each run that has one."""
+        loops = loops_of(test, loop.counter)
+        if loops[-1] is not loop or math.prod(self.trips[outer] for outer in loops) > MAX_MASKED:
+            return None
+        if (key := tuple(loops)) not in self._grids:  # the lanes of a vector share most of their tests
+            self._grids[key] = self.grid(loops)
+        outcomes = holds([test], *self._grids[key]).reshape(-1, self.trips[loop])
+        taken = np.flatnonzero(outcomes.any(0))
+        return int(taken[-1]) if len(taken) and (outcomes[:, taken[-1]] == outcomes.any(1)).all() else None
 
     def _depends_on_data(self, test: Value) -> bool:
         return DATA in free(self.resolve(test))

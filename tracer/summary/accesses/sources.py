@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from btdsec.tracer.memory import Spans
 from btdsec.tracer.summary.accesses.copy_propagation import CopyPropagation
 from btdsec.tracer.summary.accesses.operands import LOADS, varies
 from btdsec.tracer.summary.accesses.reaching_stores import WORD, Family, ReachingStores
@@ -20,6 +22,7 @@ from btdsec.tracer.symbolic.values import DATA, Linear, Node, Value, free
 
 SAMPLED = 512  # executions of a load, to find who wrote what it reads
 UNROLLED, SWEPT = 32, 1 << 15  # if those show more stores than the first, up to the second are looked at
+TOGETHER = 64  # stores
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,7 @@ def _tests(guard: Value) -> list[Value]:
 class Dataflow:
     def __init__(self, writers: ReachingStores, plain: CopyPropagation, inputs: Sequence[range]) -> None:
         self.writers, self._schedule, self._plain, self._inputs = writers, writers.schedule, plain, inputs
+        self._is_input = Spans(range(span.start, span.stop) for span in inputs).holds
         self._sources: dict[tuple[Value, int, int], Source] = {}
         self._iterations: dict[tuple, Environment] = {}
         self._floats: dict[int, bool] = {}
@@ -85,20 +89,36 @@ class Dataflow:
         return addresses, env[site.loop] + self._schedule.time(site.tick)
 
     def _source(self, load: Node) -> Source:
-        address, site, size = load.args
-        if (key := (address, site.tick, size)) not in self._sources:
+        return self._sources_of([load])[0]
+
+    def _sources_of(self, loads: list[Node]) -> list[Source]:
+        keys = [(load.args[0], load.args[1].tick, load.args[2]) for load in loads]
+        by_size = defaultdict(list)
+        for key, load in dict(zip(keys, loads, strict=True)).items():
+            if key not in self._sources:
+                by_size[key[2]].append(load)
+        for alike in by_size.values():
             # An unrolled layer has a store for each element, and a sample of what a loop reads would miss some.
-            for every_address in (False, True):
-                addresses, times = self._executions(address, site, every_address=every_address)
-                writers, written = self.writers.find(addresses, times, size)
-                stores = np.unique(writers[writers >= 0]).tolist()
-                if len(stores) <= UNROLLED:
-                    break
-            inside = bool((written > self.period(site)[0]).any())
-            varies = any(((addresses >= span.start) & (addresses < span.stop)).any() for span in self._inputs)
+            if unrolled := self._look_up(alike, every_address=False):
+                self._look_up(unrolled, every_address=True)
+        return [self._sources[key] for key in keys]
+
+    def _look_up(self, loads: list[Node], *, every_address: bool) -> list[Node]:
+        """Note the sources of loads of one size. Returns those loads that see very many stores."""
+        executions = [self._executions(*load.args[:2], every_address=every_address) for load in loads]
+        addresses, times = map(np.concatenate, zip(*executions, strict=True))
+        owner = np.repeat(np.arange(len(loads)), [len(own) for own, _ in executions])
+        writers, written = self.writers.find(addresses, times, size := loads[0].args[2])
+        starts = np.array([self.period(load.args[1])[0] for load in loads])
+        inside, varying = (set(owner[own].tolist()) for own in (written > starts[owner], self._is_input(addresses)))
+        found, count = [list[int]() for _ in loads], len(self.writers.stores)
+        for pair in np.unique((owner * count + writers)[writers >= 0]).tolist():
+            found[pair // count].append(pair % count)
+        for number, ((address, site, _), stores) in enumerate(zip([load.args for load in loads], found, strict=True)):
             fixed = isinstance(self._schedule.resolve(address), int) and all(self.family(s).base == 0 for s in stores)
-            self._sources[key] = Source(varies, frozenset(stores), fixed, inside, size, len(site.nest))
-        return self._sources[key]
+            source = Source(number in varying, frozenset(stores), fixed, number in inside, size, len(site.nest))
+            self._sources[address, site.tick, size] = source
+        return [load for load, stores in zip(loads, found, strict=True) if len(stores) > UNROLLED]
 
     def _simple(self, value: Value) -> Value:
         """Past copies; and an integer with its packed lanes taken apart, or nothing if only counters make it."""
@@ -204,17 +224,27 @@ class Dataflow:
 
     def flow(self, store: int) -> Inflow:
         if store not in self._flows:
-            own = self.writers.stores[store]
-            value = own.value if own.size == WORD else self._plain.part(own.value, 0, own.size)
-            loads, accumulates = self._loads([value])
-            distinct = {self._schedule.resolve.address(load.args[0]): self._source(load) for load in loads}
-            copies = loads == [self._bare(value)]
-            if not loads or own.size < WORD:  # the bound of a clamp that is written as a branch
-                guards = self._schedule.data_guards(own.site.loop, own.guard)
-                tested, summed = self._loads([test for guard in guards for test in _tests(guard)])
-                loads, accumulates = loads + tested, accumulates or (summed and own.size < WORD)
-            self._flows[store] = Inflow([*map(self._source, loads)], [*distinct.values()], accumulates, copies)
+            # The lanes of a vector read side by side, and are looked up in one search.
+            members = self.family(store).members
+            at = int(np.searchsorted(members, store)) // TOGETHER * TOGETHER
+            traced = {own: self._traced(own) for own in dict.fromkeys([store, *members[at : at + TOGETHER].tolist()])}
+            self._sources_of([load for loads, tested, *_ in traced.values() for load in (*loads, *tested)])
+            for own, (loads, tested, accumulates, copies) in traced.items():
+                sources, locate = self._sources_of(loads + tested), self._schedule.resolve.address
+                distinct = {locate(load.args[0]): source for load, source in zip(loads, sources, strict=False)}
+                self._flows[own] = Inflow(sources, [*distinct.values()], accumulates, copies)
         return self._flows[store]
+
+    def _traced(self, store: int) -> tuple[list[Node], list[Node], bool, bool]:
+        """The loads behind a store's value and those behind its guard; whether it accumulates, and whether it copies."""
+        own, tested = self.writers.stores[store], list[Node]()
+        value = own.value if own.size == WORD else self._plain.part(own.value, 0, own.size)
+        loads, accumulates = self._loads([value])
+        if not loads or own.size < WORD:  # the bound of a clamp that is written as a branch
+            guards = self._schedule.data_guards(own.site.loop, own.guard)
+            tested, summed = self._loads([test for guard in guards for test in _tests(guard)])
+            accumulates |= summed and own.size < WORD
+        return loads, tested, accumulates, loads == [self._bare(value)]
 
     def varies(self, store: int) -> bool:
         return self.level(store, set(), self._dependent) > 0

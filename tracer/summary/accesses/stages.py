@@ -215,10 +215,10 @@ class Stages:
             during.stop if during else self._writers.schedule.end,
         )
         writers, times = self._writers.find_all(addresses, time, span.step)
-        stores = np.unique(writers[(writers >= 0) & (times >= (during.start if during else 0))])
+        stores = np.flatnonzero(np.bincount(writers[times >= (during.start if during else 0)]))
         if during:
             stores = stores[[self._data.varies(store) for store in stores.tolist()]]
-            addresses = addresses[np.isin(writers, stores)]
+            addresses = addresses[np.isin(writers, stores, kind="table")]
         code = next((nest.address for store in stores if (nest := self._data.nest(store))), 0)
         holds_sums = bool(during) and span.step == WORD and any(map(self._data.is_running_sum, stores.tolist()))
         return Stage(addresses, time, stores, code, span.step, holds_sums)
