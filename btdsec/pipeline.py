@@ -109,7 +109,7 @@ def _recover(binary: Binary, since: float) -> tuple[Graph, Verification, dict[st
 
     program, runner = binary.program, binary.runner
     seconds["load"] = round(time.perf_counter() - since, 3)
-    with Observer(program, runner) as observer:
+    with Observer(program, runner, defers_loud=True) as observer:
         with stage("raise", f"Recovering the operators of {len(program.calls)} kernel call(s)"):
             runner.constants()  # before the background runs, or raising would queue behind those
             observer.start()
@@ -144,6 +144,8 @@ def _verify(raised: Raised, network: Graph, observer: Observer, program: Program
         return Verification(raised.kernels, checks, (), runner.name, not program.shows_tensors)
     observations = observer.results(raised.graph) + observer.on_constants(raised.compared)
     whole = check_whole(raised, network, observations)
+    if more := observer.in_place_of_large({difference.input for difference in whole}):
+        whole = check_whole(raised, network, observations := observations + more)
     size = caveats.of_size(network, raised.stored, is_half=raised.is_half)
     rounding = caveats_of_rounding(whole, raised.graph)
     return Verification(

@@ -108,8 +108,9 @@ def _table_lengths(graph: Graph) -> dict[Tensor, int]:
 
 
 class Observer:
-    def __init__(self, program: Program, runner: Runner) -> None:
-        self._program, self._runner = program, runner
+    def __init__(self, program: Program, runner: Runner, *, defers_loud: bool = False) -> None:
+        """With `defers_loud`, a slow binary gets its loud input only from `in_place_of_large`."""
+        self._program, self._runner, self._defers_loud = program, runner, defers_loud
         self._future: Future[list[Observation]] = Future()
         self._stop = threading.Event()
         self._thread: threading.Thread | None = None
@@ -157,7 +158,8 @@ class Observer:
         started = time.perf_counter()
         yield self._observe("large", rng)
         seconds = time.perf_counter() - started
-        if not self._program.shows_tensors:  # an overflow may hide inside it, and rule the large input out
+        # An overflow may hide inside one function, and rule the large input out.
+        if not self._program.shows_tensors and (seconds < _QUICK_SECONDS or not self._defers_loud):
             yield self._observe("loud", rng)
         size = sum(value.nbytes for value in ordinary.written.values())
         if seconds < _QUICK_SECONDS and size < _SMALL_BYTES:
@@ -169,6 +171,12 @@ class Observer:
             yield self._run(name, draw, rng)
         for repeat in range(0 if self._program.shows_tensors else min(_REPEATS, int(_REPEAT_SECONDS / seconds))):
             yield self._run(*(("levels", _levels(1)), ("loud", _signed(3)))[repeat % 2], rng)
+
+    def in_place_of_large(self, compared: Collection[str]) -> list[Observation]:
+        """The loud run that was put off, if the large input is not among those that could be compared."""
+        is_needed = not self._program.shows_tensors and {"large", "loud"}.isdisjoint(compared)
+        is_new = all(observation.name != "loud" for observation in self._future.result())
+        return [self._observe("loud", np.random.default_rng(2))] if is_needed and is_new else []
 
     def on_constants(self, constants: Collection[float]) -> list[Observation]:
         """Runs on inputs that hold the constants which the code compares against. Zero is among the others."""

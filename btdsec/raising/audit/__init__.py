@@ -124,9 +124,12 @@ class Audit:
 
     @property
     def compared(self) -> set[float]:
-        """The constants that the code compares its data against."""
+        """The constants that the code compares its data against, but for where levels saturate on any large input."""
         tests = {motif: node for node, motif in self._variants.motifs.items() if node.op in SIGNS}
-        return {number for node in tests.values() for number in self._summary.wording.constants(node)}
+        types = {self.dtype, *[region.placed.buffer.dtype for region in self._regions]}
+        limits = [np.iinfo(dtype) for dtype in types if dtype.itemsize == 1 and dtype.kind in "iu"]
+        numbers = {number for node in tests.values() for number in self._summary.wording.constants(node)}
+        return numbers.difference(*[(own.min, own.max) for own in limits])
 
     @property
     def constants_read(self) -> list[range]:

@@ -236,7 +236,7 @@ class Dataflow:
         return self._flows[store]
 
     def _traced(self, store: int) -> tuple[list[Node], list[Node], bool, bool]:
-        """The loads behind a store's value and those behind its guard; whether it accumulates, and whether it copies."""
+        """The loads behind a store's value and those behind its guard; whether it accumulates, and if it copies."""
         own, tested = self.writers.stores[store], list[Node]()
         value = own.value if own.size == WORD else self._plain.part(own.value, 0, own.size)
         loads, accumulates = self._loads([value])

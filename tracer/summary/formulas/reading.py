@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from btdsec.tracer.summary.formulas.dag import READ, Dag
+from btdsec.tracer.summary.formulas.dag import CONSTANT, READ, Dag
 from btdsec.tracer.summary.formulas.extremes import untangled
 from btdsec.tracer.summary.formulas.formula import Formula, Formulas, Term
 from btdsec.tracer.summary.formulas.identities import idle_operand, simplified
 from btdsec.tracer.summary.formulas.sums import Sums
 
 MANY = 12
+MAX_DEPTH = 32  # of the operations between a term and a read
 LOWEST, LOWEST_HALF = 0xFF7F_FFFF, 0xC77F_E000  # as float32. A maximum starts from the one of its type
 
 
@@ -31,7 +33,7 @@ class _Addends(NamedTuple):
 
 class FormulaReader:
     def __init__(self, dag: Dag, sums: Sums, make: Formulas, *, brief: bool = False) -> None:
-        """If `brief`, a sum of many functions keeps only the last."""
+        """If `brief`, a sum of many functions keeps only the one that reads furthest."""
         self._dag, self._make, self._brief = dag, make, brief
         self._linear, self._biases, reads = (
             sums.linear.data,
@@ -49,6 +51,15 @@ class FormulaReader:
         if found is None:
             found = self._done[row] = self._sum(row) if self._linear[row] else self._other(row)
         return found
+
+    @cached_property
+    def _leads(self) -> np.ndarray:
+        """An address that each term reads, or 0. The order of the terms themselves differs from lane to lane."""
+        code, args, rows = self._dag.code, self._dag.args, self._others.columns[0]
+        for _ in range(MAX_DEPTH):
+            first, second = args[0, rows], args[1, rows]
+            rows = np.where(first, np.where(code[first] == CONSTANT, second, first), rows)
+        return np.where(code[rows] == READ, self._dag.payload[rows], 0)
 
     def _other(self, row: int) -> Formula:
         dag, make, op = self._dag, self._make, self._dag.op(row)
@@ -78,7 +89,10 @@ class FormulaReader:
     def _sum(self, row: int) -> Formula:
         make, bias, terms, late = self._make, self._biases[row], [], []
         start, stop = self._others.starts[row], self._others.starts[row + 1]
-        span = slice(stop - 1 if self._brief and stop - start > MANY else start, stop)
+        if self._brief and stop - start > MANY:
+            start += int(self._leads[start:stop].argmax())
+            stop = start + 1
+        span = slice(start, stop)
         for other, weight, origin in zip(*[column[span].tolist() for column in self._others.columns], strict=True):
             inner = self.formula(other)
             if inner.bits is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 
 from btdsec.tracer.summary.formulas.formula import Formula, Term
 
@@ -10,6 +11,7 @@ ROUNDINGS = ("rint", "floor", "ceil", "trunc")
 Bounds = tuple[bool, float, float]
 
 
+@lru_cache(64)  # each clamp of a level asks again for what lies beneath it
 def whole_bounds(formula: Formula) -> Bounds:
     """Whether it is always a whole number, and its least and greatest value."""
     if len(formula.addresses):
