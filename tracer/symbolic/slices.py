@@ -15,6 +15,7 @@ from btdsec.tracer.symbolic.values import (
     Value,
     add,
     apply,
+    ceiling,
     integer,
     interned,
     parts,
@@ -132,7 +133,7 @@ class Slices:
         if not rest:
             return upper
         rest.sort(key=lambda term: _trailing_zeros(term[1]))
-        ceilings = [_ceiling(node) * factor if factor > 0 else 1 << 64 for node, factor in rest]
+        ceilings = [ceiling(node) * factor if factor > 0 else 1 << 64 for node, factor in rest]
         node, factor = rest[-1]
         if factor == 1 << _trailing_zeros(factor) and below + sum(ceilings[:-1]) < factor:  # nothing carries into it
             return add(upper, self.low(node, shift - _trailing_zeros(factor), bits))
@@ -157,19 +158,10 @@ def _masked_bits(node: Node) -> int:
     return max(map(_trailing_zeros, masks), default=0)
 
 
-def _ceiling(node: Node) -> int:
-    if node.op == "and":
-        return min((arg for arg in node.args if isinstance(arg, int) and arg >= 0), default=1 << 64)
-    if node.op == "clip" and node.args[1] >= 0:
-        return node.args[2]
-    width = node.args[1] if node.op == "zext" else 8 * node.args[2] if node.op in ("fetch", "table") else 64
-    return (1 << width) - 1
-
-
 def _adjoining(lower: Any, upper: Any) -> Value | None:
     """The halfword whose two bytes a shuffle has moved side by side."""
     terms, const = parts(upper)
-    if const or list(terms.values()) != [0x100] or not isinstance(lower, Node) or _ceiling(lower) > 0xFF:
+    if const or list(terms.values()) != [0x100] or not isinstance(lower, Node) or ceiling(lower) > 0xFF:
         return None
     return _halfword(lower, *terms)
 

@@ -212,7 +212,21 @@ def _select(condition: Value, a: Value, b: Value) -> Value | None:
 def _clip(value: Value, low: int, high: int) -> Value | None:
     if _is_clip(value) and value.args[1] <= low <= high <= value.args[2]:
         return apply("clip", value.args[0], low, high)
-    return None
+    return value if low <= 0 and ceiling(value) <= high else None
+
+
+def ceiling(value: Value) -> int:
+    """A bound on a value that is never negative. For any other it is beyond int64."""
+    if type(value) is not Node:
+        return 1 << 64
+    op, args = value.op, value.args
+    if op == "and":
+        return min((arg for arg in args if isinstance(arg, int) and arg >= 0), default=1 << 64)
+    if op == "clip" and args[1] >= 0:
+        return args[2]
+    if op == "shr" and isinstance(args[1], int) and 0 < args[1] < 64:
+        return ceiling(args[0]) >> args[1]
+    return (1 << (args[1] if op == "zext" else 8 * args[2] if op in ("fetch", "table") else 64)) - 1
 
 
 def _zero(a: Value) -> Value | None:

@@ -125,6 +125,7 @@ class Masks:
 
     def __init__(self) -> None:
         self._seen, self._tests = 0, set[Value]()
+        self.unrolled: set[int] = set()
         self._kept: set[int] = set()  # the loops that are not unrolled, and in which paths are merged after all
 
     def either(self, loop: Loop, condition: Value, first: Value, second: Value) -> Value:
@@ -137,14 +138,14 @@ class Masks:
                 return Node("undefined")
         return choice(condition, first, second)
 
-    def end_at(self, loop: Loop, unrolled: set[int]) -> bool:
+    def end_at(self, loop: Loop) -> bool:
         """Whether the search ends at a loop that has just been interpreted. That pass is then to be forgotten."""
         self._tests = set(map(loop.closed, self._tests))
         is_own = any(loop.counter in free(test) for test in self._tests)
         if not self._tests or not (is_own or loop.parent is None):
             return False
         is_short = is_own and isinstance(loop.last, int) and loop.last < MAX_TILES
-        (unrolled if is_short else self._kept).add(loop.address)
+        (self.unrolled if is_short else self._kept).add(loop.address)
         self._tests.clear()
         return True
 

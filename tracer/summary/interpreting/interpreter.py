@@ -55,6 +55,7 @@ class Interpreter:
         self._varying: defaultdict[int, set[Any]] = defaultdict(set)
         self._interpreted = self._depth = 0
         self._masks = gathers.Masks()
+        self._is_masked = False  # inside a loop that is unrolled to make its masks constant
         self.stops: list[int] = []  # the instructions at which a path ended without returning
 
     def call(self, target: Value) -> None:
@@ -151,7 +152,11 @@ class Interpreter:
         else:
             if cycle.start not in self._unrolled:
                 return
-        self._unroll(cycle, entry, edges)
+        was_masked, self._is_masked = self._is_masked, self._is_masked or cycle.start in self._masks.unrolled
+        try:
+            self._unroll(cycle, entry, edges)
+        finally:
+            self._is_masked = was_masked
 
     def _bookkeeping(self, cycle: Cycle, entry: Path, edges: Edges) -> bool:
         """Unroll a loop if it soon ends by known tests, loads no tensor's bytes, and stores only to the stack."""
@@ -229,7 +234,8 @@ class Interpreter:
             if not exits and loop.parent is None and loop.guard is True:
                 machine.at = cycle.start
                 raise UnsupportedError("it has a loop that never terminates")
-        if self._masks.end_at(loop, self._unrolled):
+        if self._masks.end_at(loop):
+            self._unrolled |= self._masks.unrolled
             return False
         loop.is_pointer = lambda location, value: False
         merged = {target: self._merge(paths) for target, paths in exits.items()}
@@ -247,6 +253,8 @@ class Interpreter:
         return True
 
     def _is_pointer(self, location: Any, value: Value) -> bool:
+        if self._is_masked and isinstance(location, str | int) and location != RESUME and _is_number(value):
+            return True  # a mask stays constant in the loops inside, wherever it is kept
         if isinstance(location, str):
             if location == RESUME or not self.isa.holds_pointers(location):
                 return False
@@ -335,6 +343,12 @@ class Interpreter:
 
     def where(self, address: int) -> str:
         return f"{self.isa.shown(address) - self.image.base:#x}"
+
+
+def _is_number(value: Any) -> bool:
+    while type(value) is Node and value.op == "spill":
+        value = value.args[1]
+    return type(value) is int
 
 
 def _keeps(following: Value, pinned: Value, location: Any) -> bool:
