@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeGuard
 
 from btdsec.tracer.isa.lanes import pack, split
-from btdsec.tracer.symbolic.guards import as_value
+from btdsec.tracer.symbolic.guards import Guard, Guards, as_value
 from btdsec.tracer.symbolic.loops import Loop, State, substitute
 from btdsec.tracer.symbolic.machine import Machine, lanes_of
 from btdsec.tracer.symbolic.memory import Store
@@ -27,6 +27,11 @@ def _is(value: Value, *ops: str) -> TypeGuard[Node]:
     return type(value) is Node and value.op in ops
 
 
+def _is_same(test: Value, guard: Guard) -> bool:
+    diagrams = Guards()
+    return diagrams.nested(integer(test)) is diagrams.nested(as_value(guard))
+
+
 class Gather(NamedTuple):
     """A loop that spills a vector, stores one element from memory over a lane, and loads the vector again."""
 
@@ -35,13 +40,15 @@ class Gather(NamedTuple):
     lane: Store
     offsets: list[int]  # of the lane in each iteration, from the first spill
     source: Value  # the element's address
+    kept: list[Store]  # of the vector's words, where it lives in a slot of the stack between iterations
 
     @staticmethod
     def of(loop: Loop, stores: Sequence[Any]) -> Gather | None:
         """`stores` are the loop's."""
-        if not 2 < len(stores) <= MAX_WORDS + 1 or any(store.site.loop is not loop for store in stores):
+        if not 2 < len(stores) <= 2 * MAX_WORDS + 1 or any(store.site.loop is not loop for store in stores):
             return None
-        *spills, lane = stores
+        count = len(stores) // 2 if isinstance(stores[-1].address, int) else len(stores) - 1
+        spills, lane, kept = [*stores[:count]], stores[count], [*stores[count + 1 :]]
         vector = lanes_of(lane.address, lane.size)
         if not vector or [(spill.address, spill.guard) for spill in spills] != [(at, lane.guard) for at in vector[::4]]:
             return None
@@ -54,28 +61,34 @@ class Gather(NamedTuple):
         addresses: list[Any] = [substitute(target, {loop.counter: k}) for k in range(loop.last + 1)]
         if DATA in free(source) or not all(isinstance(address, int) for address in addresses):
             return None
-        return Gather(loop, spills, lane, [address - vector.start for address in addresses], source)
+        return Gather(loop, spills, lane, [address - vector.start for address in addresses], source, kept)
 
     def is_in_one_register(self, last: State) -> bool:
         """Whether each word goes back where it came from, also in the state in which the loop is left."""
-        for spill in self.spills:
-            phi: Any = spill.value
+        homes = [phi.args[1] for phi in self._phis if self._is_carried(phi) and type(phi.args[1]) is int]
+        if [store.address for store in self.kept] != homes or (homes and self.lane.guard is True):
+            return False
+        for spill, phi in zip(self.spills, self._phis, strict=True):
             if not self._is_carried(phi) or (value := last[phi.args[1]]) is not self.loop.following(phi):
                 return False
             if self.lane.guard is not True:
                 if not _is(value, "choice") or phi not in value.args[1:]:
                     return False
                 is_stored = value.args[0] if value.args[2] is phi else negation(integer(value.args[0]))
-                value = value.args[1 + (value.args[1] is phi)] if is_stored == as_value(self.lane.guard) else 0
+                value = value.args[1 + (value.args[1] is phi)] if _is_same(is_stored, self.lane.guard) else 0
             if not self._is_reload(value, spill.address):
                 return False
         return True
 
     @property
+    def _phis(self) -> list[Any]:
+        return [spill.value.args[1] if _is(spill.value, "spill") else spill.value for spill in self.spills]
+
+    @property
     def keeps_its_lanes(self) -> bool:
         """Whether it has no mask, and each byte that it has stored comes round again, through whichever registers."""
         lanes, start = split([spill.value for spill in self.spills], 8), self.spills[0].address
-        if self.lane.guard is not True or self.lane.size != 1:
+        if self.lane.guard is not True or self.lane.size != 1 or self.kept:
             return False
         return all(
             self._is_carried(phi := lanes[offset])
@@ -103,12 +116,21 @@ class Gather(NamedTuple):
         machine.guard = guard
         return pack(lanes, 8 * size)
 
-    def fill_register(self, machine: Machine) -> None:
-        """After the loop, whose own stores are to be dropped."""
-        phis: list[Any] = [spill.value for spill in self.spills]
-        words = self.loaded(machine, [phi.args[2] for phi in phis])
-        machine.state.update(zip([phi.args[1] for phi in phis], words, strict=True))
-        machine.store_words(self.spills[0].address, [Node("undefined")] * len(words))
+    def fill_register(self, machine: Machine, last: State) -> None:
+        """After the loop, whose own stores are to be dropped. It was left in the state `last`."""
+        for location, value in last.items():  # the registers that the vector only passed through
+            arms = value.args[1:] if _is(value, "choice") else (value,)
+            if any(self._is_reload(arm, spill.address) for arm in arms for spill in self.spills):
+                machine.state[location] = Node("undefined")
+        homes = [phi.args[1] for phi in self._phis]
+        machine.state.update(zip(homes, [phi.args[2] for phi in self._phis], strict=True))
+        before = [machine.load(home, 4) if type(home) is int else machine.state[home] for home in homes]
+        for home, word in zip(homes, self.loaded(machine, before), strict=True):
+            if type(home) is int:
+                machine.store(home, 4, word)
+            else:
+                machine.state[home] = word
+        machine.store_words(self.spills[0].address, [Node("undefined")] * len(homes))
 
     def fill_at_once(self, machine: Machine) -> None:
         """Before the loop, which is to be interpreted again: each iteration then stores what the last one would."""

@@ -249,7 +249,7 @@ class Interpreter:
         if gather and is_plain:
             del machine.stores[earlier:]
             machine.state, machine.guard = edges[next(iter(merged))][-1]
-            gather.fill_register(machine)
+            gather.fill_register(machine, next(iter(merged.values()))[0])
         return True
 
     def _is_pointer(self, location: Any, value: Value) -> bool:
