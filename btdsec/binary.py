@@ -15,7 +15,6 @@ from typing import Any, Self
 import numpy as np
 
 from btdsec.graph.ir import Graph, Shape
-from btdsec.recovery.inlined import check_call
 from btdsec.run_folder import Location
 from btdsec.tracer import formats, runners
 from btdsec.tracer.companions import files_below
@@ -181,6 +180,8 @@ class Binary:
 
 def open_binary(path: Location, **target: Any) -> Binary:
     """The confined binary alone, without decompiling it. The keywords are those of `decompile`'s target."""
+    from btdsec.recovery.inlined import check_call  # slow to import, and decompiling starts the binary first
+
     binary = Binary(make_target(path, **target))
     if binary.program.embedded is None:
         check_call(binary.program)  # so a file that cannot be loaded or called fails here, not at the first query

@@ -44,6 +44,8 @@ def compile_model(name: str, path: Path, level: str, cpu: str, seed: int) -> flo
                 layer.momentum = None
                 layer.weight.uniform_(0.5, 1.5)
                 layer.bias.uniform_(0, 1)
+            elif isinstance(layer, nn.Linear) and not layer.weight.any():  # as a new ViT's head is
+                layer.reset_parameters()
         module.train()(inputs)
     model = export_onnx(module, inputs[:1], fold_batch_norm=level != "unfused")
     started = time.perf_counter()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from btdsec.tracer.disassembly import FLOAT_PRODUCT, Disassembled, extensions, sweep
 from btdsec.tracer.program import Call, Program, View
 
-SAMPLE, SAMPLED_KERNELS = 32_000, 16  # instructions in all, and the most kernels that they come from
+SAMPLE, SAMPLED_KERNELS = 16_000, 16  # instructions in all, and the most kernels that they come from
 TOOLS = re.compile(rb"(GCC: \([ -~]{1,80}\) [\d.]+|clang version [\d.]+|LLVM version [\d.]+)")
 VECTOR = re.compile(r"\w+ps |.* v\d+\.[24]s|.*\bq\d")
 UNSEEN_FUSION = {

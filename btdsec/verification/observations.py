@@ -20,6 +20,7 @@ Draw = Callable[[np.random.Generator, int], np.ndarray]
 
 # Beyond these, a binary is run on the first two kinds of input only.
 _QUICK_SECONDS, _SMALL_BYTES = 0.3, 64 * 2**20
+_SLOW_SECONDS = 1.0  # beyond this, audited kernels are not run on the edges either
 _GAIN = 256
 
 
@@ -108,9 +109,9 @@ def _table_lengths(graph: Graph) -> dict[Tensor, int]:
 
 
 class Observer:
-    def __init__(self, program: Program, runner: Runner, *, defers_loud: bool = False) -> None:
-        """With `defers_loud`, a slow binary gets its loud input only from `in_place_of_large`."""
-        self._program, self._runner, self._defers_loud = program, runner, defers_loud
+    def __init__(self, program: Program, runner: Runner, *, defers: bool = False) -> None:
+        """If it `defers`, a slow binary gets some inputs only from `in_place_of_large` and `on_edges`."""
+        self._program, self._runner, self._defers = program, runner, defers
         self._future: Future[list[Observation]] = Future()
         self._stop = threading.Event()
         self._thread: threading.Thread | None = None
@@ -120,6 +121,9 @@ class Observer:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def stop(self) -> None:
         self._stop.set()
         while self._thread is not None and self._thread.is_alive() and not self._future.done():
             self._runner.close()
@@ -159,7 +163,7 @@ class Observer:
         yield self._observe("large", rng)
         seconds = time.perf_counter() - started
         # An overflow may hide inside one function, and rule the large input out.
-        if not self._program.shows_tensors and (seconds < _QUICK_SECONDS or not self._defers_loud):
+        if not self._program.shows_tensors and (seconds < _QUICK_SECONDS or not self._defers):
             yield self._observe("loud", rng)
         size = sum(value.nbytes for value in ordinary.written.values())
         if seconds < _QUICK_SECONDS and size < _SMALL_BYTES:
@@ -167,16 +171,25 @@ class Observer:
             yield self._observe("small", rng)
             if len(self._program.calls) > 1:
                 yield self._amplify(ordinary)
+        if self._defers and self._program.partition == "calls" and seconds > _SLOW_SECONDS:
+            return
         for name, draw in _EDGES if seconds < _QUICK_SECONDS and size < _SMALL_BYTES // 8 else _EDGES[:2]:
             yield self._run(name, draw, rng)
         for repeat in range(0 if self._program.shows_tensors else min(_REPEATS, int(_REPEAT_SECONDS / seconds))):
             yield self._run(*(("levels", _levels(1)), ("loud", _signed(3)))[repeat % 2], rng)
 
+    def on_edges(self) -> list[Observation]:
+        """The runs on exact pixels that were put off. They matter most where a kernel's code was not audited."""
+        rng = np.random.default_rng(3)
+        return [self._run(name, draw, rng) for name, draw in _EDGES[:2] if self._is_new(name)]
+
+    def _is_new(self, name: str) -> bool:
+        return all(observation.name != name for observation in self._future.result())
+
     def in_place_of_large(self, compared: Collection[str]) -> list[Observation]:
         """The loud run that was put off, if the large input is not among those that could be compared."""
         is_needed = not self._program.shows_tensors and {"large", "loud"}.isdisjoint(compared)
-        is_new = all(observation.name != "loud" for observation in self._future.result())
-        return [self._observe("loud", np.random.default_rng(2))] if is_needed and is_new else []
+        return [self._observe("loud", np.random.default_rng(2))] if is_needed and self._is_new("loud") else []
 
     def on_constants(self, constants: Collection[float]) -> list[Observation]:
         """Runs on inputs that hold the constants which the code compares against. Zero is among the others."""

@@ -10,7 +10,7 @@ from graphs import add, mul
 from torch import nn
 
 import btdsec
-from btdsec import pipeline
+from btdsec import decompilation
 from btdsec.graph.ir import Graph, Tensor, constant, elementwise, in_order
 from btdsec.graph.rewrites.engine import with_inputs
 from btdsec.raising.result import Raised
@@ -31,7 +31,7 @@ def edited(graph, op, change):
 
 
 def plant(monkeypatch, op, change):
-    honest = pipeline.recover
+    honest = decompilation.recover
 
     def mistaken(program, runner):
         raised = honest(program, runner)
@@ -43,7 +43,7 @@ def plant(monkeypatch, op, change):
         kernels = (dataclasses.replace(k, inputs=moved(k.inputs), outputs=moved(k.outputs)) for k in raised.kernels)
         return Raised(graph, tuple(kernels))
 
-    monkeypatch.setattr(pipeline, "recover", mistaken)
+    monkeypatch.setattr(decompilation, "recover", mistaken)
 
 
 def failure(path, folder, error=VerificationError):
@@ -76,9 +76,9 @@ def test_a_softmax_does_not_hide_an_error(build, tmp_path, monkeypatch):
     dense = nn.Linear(16, 4)
     dense.bias.data = torch.tensor([0, 0, 0, -30.0])
     dense.weight.data[3] = 0
-    path, honest = build(nn.Sequential(dense, nn.Softmax(1)), (1, 16)), pipeline.simplify
+    path, honest = build(nn.Sequential(dense, nn.Softmax(1)), (1, 16)), decompilation.simplify
     shift = constant([0, 0, 0, 1])
-    monkeypatch.setattr(pipeline, "simplify", lambda g: edited(honest(g), "Linear", lambda y: add(y, shift))[0])
+    monkeypatch.setattr(decompilation, "simplify", lambda g: edited(honest(g), "Linear", lambda y: add(y, shift))[0])
     message, report = failure(path, tmp_path)
     assert "The whole network differs" in message
     assert report["verification"]["max_abs_error"] < 1e-5
@@ -87,14 +87,14 @@ def test_a_softmax_does_not_hide_an_error(build, tmp_path, monkeypatch):
 
 def test_an_unrecovered_kernel_leaves_the_others_reported(lenet, tmp_path, monkeypatch):
     plant(monkeypatch, "MaxPool", lambda pool: Tensor("Unknown", pool.inputs, pool.shape))
-    planted = pipeline.recover
+    planted = decompilation.recover
 
     def failing(program, runner):
         raised = planted(program, runner)
         first, second, *rest = raised.kernels
         return Raised(raised.graph, (first, dataclasses.replace(second, failure="<b>odd</b> code"), *rest))
 
-    monkeypatch.setattr(pipeline, "recover", failing)
+    monkeypatch.setattr(decompilation, "recover", failing)
     message, report = failure(lenet[1], tmp_path, UnsupportedError)
     statuses = [kernel["status"] for kernel in report["kernels"]]
     assert statuses.pop(1) == "not recovered"
