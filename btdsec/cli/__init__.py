@@ -7,9 +7,11 @@ import gc
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from btdsec.cli.arguments import Command, parse
 from btdsec.cli.console import complain, show_log
+from btdsec.recovery.collector import only_job
 from btdsec.tracer.errors import BtdsecError
 from btdsec.tracer.linux import require_linux
 
@@ -44,7 +46,11 @@ def _dispatch(command: Command) -> int:
     if command.show_config:
         print(settings.as_yaml(command.overrides), end="")
         return 0
-    return sweep.run(command.overrides) if command.multirun else dispatch.run(settings.compose(command.overrides))
+    if command.multirun:
+        return sweep.run(command.overrides)
+    composed = settings.compose(command.overrides)
+    with only_job() if composed.task == "decompile" else nullcontext():
+        return dispatch.run(composed)
 
 
 def _explain(error: Exception) -> str:

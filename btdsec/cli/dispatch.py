@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import gc
 from pathlib import Path
 
 import btdsec
 from btdsec.cli.console import say
-from btdsec.recovery.collector import rare_collections
 from btdsec.run_folder import check_free, read_report
 from btdsec.tasks.settings import Settings
 from btdsec.tasks.targets import recover, target_path, with_demo
@@ -85,10 +83,8 @@ def _diff(settings: Settings, folder: Path) -> int:
 
 def _decompile(settings: Settings, folder: Path) -> str:
     path, hints = target_path(settings), settings.target.hints
-    with rare_collections():  # also while it imports and writes
-        gc.freeze()
-        with btdsec.decompile(path, **hints, output_dir=folder, overwrite=settings.overwrite) as recovered:
-            return str(recovered.report["verdict"])
+    with btdsec.decompile(path, **hints, output_dir=folder, overwrite=settings.overwrite) as recovered:
+        return str(recovered.report["verdict"])
 
 
 def _patch(settings: Settings, folder: Path) -> str:

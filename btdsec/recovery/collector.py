@@ -10,13 +10,24 @@ from contextlib import contextmanager
 @contextmanager
 def rare_collections() -> Iterator[None]:
     usual, was_frozen = gc.get_threshold(), gc.get_freeze_count()
-    gc.set_threshold(100_000, *usual[1:])
+    gc.set_threshold(100_000, 100, usual[2])
     try:
         yield
     finally:
         gc.set_threshold(*usual)
         if not was_frozen:
             gc.unfreeze()
+
+
+@contextmanager
+def only_job() -> Iterator[None]:
+    """`rare_collections` for a process that ends soon after. What is left counts as old, and goes unsearched."""
+    with rare_collections():
+        gc.freeze()
+        try:
+            yield
+        finally:
+            gc.freeze()
 
 
 @contextmanager

@@ -34,8 +34,9 @@ from btdsec.tracer.summary.interpreting.unrolling import may_keep_books, worth_u
 from btdsec.tracer.summary.levels.reading import reader_of
 from btdsec.tracer.symbolic import numeric
 from btdsec.tracer.symbolic.arithmetic import FLOAT
-from btdsec.tracer.symbolic.loops import Resolver, substitute
+from btdsec.tracer.symbolic.loops import Resolver
 from btdsec.tracer.symbolic.memory import ENTRY_STACK, Memory
+from btdsec.tracer.symbolic.substitution import substitute
 from btdsec.tracer.symbolic.values import DATA, Node, free, integer, parts
 
 MAX_PASSES = 8  # each may open a path that shows more state

@@ -7,11 +7,14 @@ register would seem to depend on whatever the rest of it held.
 
 from __future__ import annotations
 
-from btdsec.tracer.symbolic.values import Linear, Node, Value, apply, weighted, wrap
+from btdsec.tracer.symbolic.substitution import substitute
+from btdsec.tracer.symbolic.values import Linear, Node, Value, apply, free, sub, weighted, wrap
 
 ALL = (1 << 64) - 1
 MAX_WEIGHT = 1 << 22  # beyond it, a factor is a multiplier that rescales
-_TRANSPARENT = frozenset(["or", "xor", "and", "shr", "zext", "sext", "select", "clip", "zero", "lt", "ltu"])
+_TRANSPARENT = frozenset(
+    ["recurrence", "or", "xor", "and", "shr", "zext", "sext", "select", "clip", "zero", "lt", "ltu"]
+)
 
 
 def _compared(op: str, args: tuple[Value, ...]) -> int:
@@ -20,6 +23,15 @@ def _compared(op: str, args: tuple[Value, ...]) -> int:
         return ALL
     bound = args[1] if isinstance(args[1], int) else args[0] + 1 if isinstance(args[0], int) else 1
     return -(bound & -bound) if bound else 1 << 63 if op == "lt" else ALL
+
+
+def _is_kept(value: Value, variable: Node, bits: int) -> bool:
+    """Whether these bits of a value are the variable's on every path."""
+    if type(value) is Node and value.op == "select":
+        return all(_is_kept(arm, variable, bits) for arm in value.args[1:])
+    if type(value) is Node and value.op in ("zext", "sext") and not bits >> value.args[1]:
+        return _is_kept(value.args[0], variable, bits)
+    return value is variable
 
 
 class Demanded:
@@ -49,12 +61,25 @@ class Demanded:
             addends.append((self(node, ALL if rescales else own >> lowest), factor))
         return weighted(addends, value.const)
 
+    def _recurrence(self, node: Node, bits: int) -> Value:
+        """A closed form, if these bits of a register never change, or owe nothing to its earlier contents."""
+        index, (_, counter, variable, start, step, *others) = node.args[0], node.args[1].args
+        if others or bits == ALL:
+            return node
+        if _is_kept(step := self(step, bits), variable, bits):
+            return self(start, bits)
+        if variable in free(step):
+            return node
+        return apply("select", apply("lt", 0, index), substitute(step, {counter: sub(index, 1)}), self(start, bits))
+
     def _node(self, node: Node, bits: int) -> Value:
         op, args = node.op, node.args
-        if op in ("or", "xor"):
+        if op in ("or", "xor") or (op == "and" and not isinstance(args[1], int)):
             return apply(op, self(args[0], bits), self(args[1], bits))
         if op == "select":
             return apply(op, self(args[0]), self(args[1], bits), self(args[2], bits))
+        if op == "recurrence":
+            return self._recurrence(node, bits)
         if op == "clip":
             return apply(op, self(args[0]), *args[1:])
         if op in ("zero", "lt", "ltu"):

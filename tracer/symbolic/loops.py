@@ -9,6 +9,7 @@ from btdsec.tracer.symbolic import carries, numeric
 from btdsec.tracer.symbolic.demanded import Demanded
 from btdsec.tracer.symbolic.guards import Guard, Guards, as_value
 from btdsec.tracer.symbolic.restored import restored
+from btdsec.tracer.symbolic.substitution import rebuilt, substitute
 from btdsec.tracer.symbolic.values import (
     DATA,
     Linear,
@@ -179,7 +180,7 @@ class Loop:
         rows = [
             (fresh[phi], start, substitute(step, fresh)) for phi, start, step in zip(cycle, starts, steps, strict=True)
         ]
-        system = _rebuild("system", [numeric.Steps(), fresh[self.counter], *[cell for row in rows for cell in row]])
+        system = rebuilt("system", [numeric.Steps(), fresh[self.counter], *[cell for row in rows for cell in row]])
         return interned("recurrence", self.counter, system)
 
 
@@ -198,7 +199,7 @@ def _last_iteration(counter: Node, repeats: Value) -> Value:
         if root is not None:
             return root
     fresh, allowed = variable("bound"), numeric.patience.get(None) or numeric.Patience(numeric.MAX_STEPS)
-    return _rebuild("last", [fresh, substitute(repeats, {counter: fresh}), allowed])
+    return rebuilt("last", [fresh, substitute(repeats, {counter: fresh}), allowed])
 
 
 def _root(counter: Node, stop: Value) -> Value | None:
@@ -217,33 +218,6 @@ def _root(counter: Node, stop: Value) -> Value | None:
     if all(number % step == 0 for number in (const, *terms.values())):
         return linear({node: -factor // step for node, factor in terms.items()}, -const // step)
     return apply("sdiv", rest, -step) if terms else numeric.NEVER
-
-
-def _rebuild(op: str, args: list[Any]) -> Value:
-    if op == "system":
-        return interned(op, numeric.Steps(), *args[1:], bound=(args[1], *args[2::3]))
-    if op == "fetch":
-        return args[1].memory.integer_at(*args)
-    if op not in ("last", "recurrence", "table"):
-        return apply(op, *args)
-    node = interned(op, *args, bound=(args[0],) if op == "last" else ())
-    return node if node.free else int(numeric.evaluate(node, {}))
-
-
-def substitute(value: Value, forms: dict[Any, Any], variables: frozenset[Node] | None = None) -> Value:
-    """Replace variables. `forms` also keeps each result, so a caller who passes it again saves the work."""
-    wanted = frozenset(forms) if variables is None else variables
-
-    def visit(item: Any) -> Any:
-        if isinstance(item, Linear):
-            return weighted([(visit(node), factor) for node, factor in item.terms], item.const)
-        if not isinstance(item, Node) or wanted.isdisjoint(item.free):
-            return item
-        if item not in forms:
-            forms[item] = _rebuild(item.op, [visit(arg) for arg in item.args])
-        return forms[item]
-
-    return visit(value)
 
 
 def _phis(variables: frozenset[Any]) -> list[Node]:
@@ -290,7 +264,7 @@ class Resolver:
         found = self._with_addresses.get(item)
         if found is None:
             args = [self(item.args[0]), *item.args[1:]] if item.op == "fetch" else [*map(self._located, item.args)]
-            found = self._with_addresses[item] = item if (*args,) == item.args else _rebuild(item.op, args)
+            found = self._with_addresses[item] = item if (*args,) == item.args else rebuilt(item.op, args)
         return found
 
     def address(self, value: Value) -> Value:

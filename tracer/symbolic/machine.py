@@ -159,11 +159,12 @@ class Machine:
         self.stores.append(Store(self._site(), self.guard, address, size, value, self.at))
 
     def load_words(self, address: Value, count: int) -> list[Value]:
-        return [self.load(add(address, 4 * i), 4) for i in range(count)]
+        load = self._fetch if type(address := integer(address)) is Linear else self.load  # no slot lies at a sum
+        return [load(add(address, 4 * i) if i else address, 4) for i in range(count)]
 
     def store_words(self, address: Value, words: list[Value]) -> None:
         for i, word in enumerate(words):
-            self.store(add(address, 4 * i), 4, word)
+            self.store(add(address, 4 * i) if i else address, 4, word)
 
     def store_if(self, condition: Value, address: Value, word: Value) -> None:
         outer, slot = self.guard, self._slot(address, 4)

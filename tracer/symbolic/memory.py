@@ -129,7 +129,7 @@ class Site(NamedTuple):
         return self.loop.nest if self.loop else ()
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)  # never changed, but a frozen class takes three times as long to make
 class Store:
     site: Site
     guard: Guard  # within one iteration of the site's loop

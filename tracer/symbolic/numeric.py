@@ -50,7 +50,8 @@ def evaluate(value: Value, env: Environment) -> Any:
     if isinstance(value, Linear):
         total = env.get(value.terms)
         if total is None:
-            total = env[value.terms] = sum([np.multiply(evaluate(node, env), factor) for node, factor in value.terms])
+            parts = [np.multiply(evaluate(node, env), factor) for node, factor in value.terms]
+            total = env[value.terms] = sum(parts[1:], parts[0]) if parts else 0
         return total + value.const if value.const else total
     result = env.get(value)
     if result is None:

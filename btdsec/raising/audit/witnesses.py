@@ -17,6 +17,7 @@ from btdsec.raising.sampling.elements import Elements
 from btdsec.raising.sampling.sampled_tensor import close
 from btdsec.raising.sampling.scope import Region
 from btdsec.raising.search.explanation import Explanation
+from btdsec.tracer.arrays import distinct
 from btdsec.tracer.rescaling import SCHEMES
 from btdsec.tracer.summary.formulas import curves
 from btdsec.tracer.summary.formulas.formula import NO_ADDRESSES, Formula, Term
@@ -36,6 +37,7 @@ PIECEWISE_LINEAR = frozenset([*COMPARISONS, *EXTREMES, "select", "fabs", "shared
 SCALES, LARGE_SCALES = (1, 1, 1, 0.2), (30, 30, 1000)
 TOLERANCE = 2e-3  # of the signal
 MAX_TERMS = 1 << 15  # in the formulas of all boxes
+PERIOD = 65_537  # a prime, so that it is no multiple of a tensor's stride
 BATCH = 256  # elements whose formulas are asked for at once
 
 
@@ -57,7 +59,7 @@ def chosen(variants: np.ndarray, layout: Layout, terms: int) -> np.ndarray:
         own = variants[offsets := offsets.ravel()]
         ends = [np.unique(own, return_index=True)[1], len(own) - 1 - np.unique(own[::-1], return_index=True)[1]]
         offsets = offsets[np.concatenate([*ends, np.linspace(0, len(own) - 1, BATCH // 4, dtype=int)])]
-    return np.unique(offsets)
+    return distinct(offsets)
 
 
 def parts(formulas: Iterable[Formula]) -> list[Part]:
@@ -76,7 +78,7 @@ def parts(formulas: Iterable[Formula]) -> list[Part]:
 
 
 def reads(found: Sequence[Part]) -> np.ndarray:
-    return np.unique(np.concatenate([NO_ADDRESSES, *[part.addresses for part in found if isinstance(part, Formula)]]))
+    return distinct(np.concatenate([NO_ADDRESSES, *[part.addresses for part in found if isinstance(part, Formula)]]))
 
 
 def has_unknown(found: Sequence[Part]) -> bool:
@@ -176,7 +178,7 @@ class _Operators:
         if self._draws is None:
             rng, scales = np.random.default_rng(0), np.array([*SCALES, *LARGE_SCALES], np.float32)[:, None]
             tensors = dict.fromkeys(region.placed.tensor for region in self._regions)  # a copy is its source's tensor
-            drawn = {x: scales * rng.standard_normal((len(scales), math.prod(x.shape)), FLOAT) for x in tensors}
+            drawn = {x: _noise(rng, scales, math.prod(x.shape)) for x in tensors}
             for values in drawn.values():
                 values[2] = np.abs(values[2])  # for a logarithm or a root
             for tensor, levels in ((region.placed.tensor, region.levels) for region in self._regions):
@@ -186,6 +188,12 @@ class _Operators:
             (results,) = evaluate(Graph(tuple(drawn), (self._found.tensor,)), list(drawn.values()))
             self._draws = [drawn[region.placed.tensor] for region in self._regions], results.reshape(len(scales), -1)
         return self._draws
+
+
+def _noise(rng: np.random.Generator, scales: np.ndarray, size: int) -> np.ndarray:
+    """A row for each scale. A long one repeats, at a distance that no window spans."""
+    rows = scales * rng.standard_normal((len(scales), min(size, PERIOD)), FLOAT)
+    return np.pad(rows, ((0, 0), (0, size - rows.shape[1])), "wrap")
 
 
 def _wraps_index(term: Term) -> bool:

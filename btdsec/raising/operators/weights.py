@@ -13,6 +13,7 @@ from btdsec.graph.ir import Tensor, constant
 from btdsec.graph.stored import Stored, WeightAddresses
 from btdsec.raising.sampling.sampled_tensor import Mismatch, close, require
 from btdsec.raising.sampling.taps import Reduction, Taps
+from btdsec.tracer.arrays import distinct
 from btdsec.tracer.symbolic.arithmetic import FLOAT_SIZE, to_float
 from btdsec.tracer.symbolic.memory import Memory
 
@@ -127,7 +128,7 @@ def _read(constants: Memory, first: np.ndarray, relative: np.ndarray, dtype: np.
         .astype(np.float32, copy=False)
     )
     first, relative = (first - lowest) // size, relative // size
-    steps = [np.unique(np.diff(offsets)) if len(offsets) > 1 else np.ones(1, int) for offsets in (first, relative)]
+    steps = [distinct(np.diff(offsets)) if len(offsets) > 1 else np.ones(1, int) for offsets in (first, relative)]
     if all(len(step) == 1 and step[0] > 0 for step in steps):
         strides = [FLOAT_SIZE * int(step[0]) for step in steps]
         return np.lib.stride_tricks.as_strided(floats, (len(first), len(relative)), strides, writeable=False)

@@ -21,6 +21,7 @@ from btdsec.raising.sampling.elements import Elements
 from btdsec.raising.sampling.scope import Region
 from btdsec.raising.search.boxes import Reads, boxes, fits_tightly, looseness, raggedness
 from btdsec.raising.search.explanation import Hypothesis
+from btdsec.tracer.arrays import distinct
 from btdsec.tracer.summary.formulas.formula import NO_ADDRESSES, Formula, Term
 
 FEW_PROBES, FIRST_PROBES, PROBES = 5, 12, 96
@@ -60,7 +61,7 @@ def _windows(elements: Sequence[int], read: Sequence[list[np.ndarray]], region: 
     found, size = [], region.placed.buffer.size
     start, end = region.address, region.end
     for element, read_sets in zip(elements, read, strict=True):
-        sets = [np.unique(own) for reads in read_sets if len(own := reads[(reads >= start) & (reads < end)])]
+        sets = [distinct(own) for reads in read_sets if len(own := reads[(reads >= start) & (reads < end)])]
         reads = max([reads for reads in sets if len(reads) < size], key=len, default=NO_ADDRESSES)
         if len(reads):
             found.append(Reads(element, region.offsets(reads)))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
 
 import capstone
 
@@ -28,6 +30,13 @@ def _trap(m: Machine, i: Instruction) -> None:
     m.guard = False
 
 
+@lru_cache(maxsize=1 << 16)
+def _operands(text: str, rip: int) -> tuple[tuple[Any, ...], Any, bool]:
+    """An instruction's operands, its AVX-512 mask, and whether that zeroes."""
+    plain, mask, zeroes = masks.undecorated(text)
+    return tuple([parse(part, rip if "rip" in part else 0) for part in plain.split(", ") if part]), mask, zeroes
+
+
 def _instruction(address: int, size: int, mnemonic: str, text: str) -> Instruction:
     following = address + size
     if mnemonic.startswith(_HINTS):
@@ -35,8 +44,7 @@ def _instruction(address: int, size: int, mnemonic: str, text: str) -> Instructi
     if mnemonic in _TRAPS:
         return Instruction(address, following, mnemonic, (), _trap, Flow.RETURN)
     try:
-        plain, mask, zeroes = masks.undecorated(text)
-        operands = tuple([parse(part, following if "rip" in part else 0) for part in plain.split(", ") if part])
+        operands, mask, zeroes = _operands(text, following if "rip" in text else 0)
         instruction = Instruction(address, following, mnemonic, operands, HANDLERS[mnemonic])
         if mnemonic[0] == "v":
             masks.apply_to(instruction, mask, zeroes)

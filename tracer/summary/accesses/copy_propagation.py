@@ -8,7 +8,7 @@ from typing import Any, TypeGuard
 from btdsec.tracer.summary.accesses.functions import Simplifier
 from btdsec.tracer.summary.accesses.idioms import as_clamp, as_relu, as_rounding
 from btdsec.tracer.summary.accesses.reaching_stores import ReachingStores
-from btdsec.tracer.symbolic.loops import substitute
+from btdsec.tracer.symbolic.substitution import substitute
 from btdsec.tracer.symbolic.values import DATA, Linear, Node, Value, add, apply, free, integer
 from btdsec.tracer.symbolic.words import choice, field, high, project
 

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csgraph, csr_array
 
+from btdsec.tracer.arrays import distinct
 from btdsec.tracer.summary.accesses.operands import LOADS, Operands, varies
 from btdsec.tracer.summary.accesses.reaching_stores import WORD, split_offset
 from btdsec.tracer.summary.accesses.schedule import holds, loops_of
@@ -103,8 +104,8 @@ class Dependences:
     def words(self, access: Access) -> np.ndarray:
         """The ascending addresses of the elements that an access may read."""
         if access.words is None:
-            bases = np.unique(evaluate(access.base, self.schedule.grid(loops_of(access.base))[0]))
-            access.words = np.unique(np.add.outer(bases, np.unique(access.offsets)) & self._mask & -access.size)
+            bases = distinct(evaluate(access.base, self.schedule.grid(loops_of(access.base))[0]))
+            access.words = distinct(np.add.outer(bases, distinct(access.offsets)) & self._mask & -access.size)
         return access.words
 
     def are_read(self, access: Access, words: np.ndarray) -> np.ndarray:
@@ -118,7 +119,7 @@ class Dependences:
             if not conditions or math.prod(schedule.trips[loop] for loop in loops) > MAX_GUARDED:
                 return np.ones(len(words), bool)
             env, shape = schedule.grid(loops)
-            bases = np.unique(np.broadcast_to(evaluate(access.base, env), shape)[holds(conditions, env, shape)])
+            bases = distinct(np.broadcast_to(evaluate(access.base, env), shape)[holds(conditions, env, shape)])
             found |= np.isin(words, np.add.outer(bases, offsets) & self._mask & -access.size)
         return found
 
@@ -152,7 +153,7 @@ class Dependences:
             reached[fresh] = True
             self._link(grown := self._walk(fresh))
             found = np.concatenate([_NO_STORES, *[access.stores for access in grown]])
-            fresh = np.unique(found[~reached[found] & ~self.cuts[found]]).tolist()
+            fresh = distinct(found[~reached[found] & ~self.cuts[found]]).tolist()
         for access in self._accesses.values():
             self._used += (stores := access.stores[~self.cuts[access.stores]].tolist())
             self._users += [self.vertices[access]] * len(stores)
@@ -221,8 +222,8 @@ class Dependences:
             if access.nest is None:
                 straight.append(access)
             else:
-                overlapping = (lows < access.span.stop) & (highs > access.span.start)
-                access.stores = np.flatnonzero(overlapping & (writers.times < self.period(access)[1]))
+                earlier = slice(writers.times.searchsorted(self.schedule.time(access.nest.end)))
+                (access.stores,) = ((lows[earlier] < access.span.stop) & (highs[earlier] > start)).nonzero()
         # Outside loops, a load has one writer. These are found together, as unrolled code has many.
         if whole := [access for access in straight if access.size == WORD and writers.has_only_words]:
             rows = np.array([(access.span.start, self.period(access)[0]) for access in whole], np.int64)
@@ -232,4 +233,4 @@ class Dependences:
             rows = np.array([(at, self.period(access)[0]) for access in rest for at in access.span], np.int64)
             ends = np.cumsum([len(access.span) for access in rest])
             for access, found in zip(rest, np.split(writers.find(rows[:, 0], rows[:, 1], 1)[0], ends), strict=False):
-                access.stores = np.unique(found[found >= 0])
+                access.stores = distinct(found[found >= 0])

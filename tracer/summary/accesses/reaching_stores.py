@@ -34,8 +34,8 @@ def split_offset(address: Value) -> tuple[Value, int]:
 
 def ranges(starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The runs `start, start + 1, ...` joined, and which run each number is from."""
-    owner = np.repeat(np.arange(len(counts)), counts)
-    return np.arange(len(owner)) + (starts - np.cumsum(counts) + counts)[owner], owner
+    owner = np.arange(len(counts)).repeat(counts)
+    return np.arange(len(owner)) + (starts - counts.cumsum() + counts)[owner], owner
 
 
 class Family:
@@ -93,8 +93,8 @@ class Family:
         self, table: np.ndarray, order: np.ndarray, addresses: np.ndarray, size: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """Pairs of a position in `addresses`, and the position before sorting of a table's store that touches it."""
-        first = np.searchsorted(table, addresses - self.size, "right")
-        rows, query = ranges(first, np.searchsorted(table, addresses + size) - first)
+        first = table.searchsorted(addresses - self.size, "right")
+        rows, query = ranges(first, table.searchsorted(addresses + size) - first)
         return query, order[rows]
 
     def candidates(self, addresses: np.ndarray, size: int = WORD) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -244,6 +244,8 @@ class ReachingStores:
             queries = queries[(before[queries] > family.times[0]) & (time[queries] < family.end)]
             if len(queries):
                 which, member, clock = family.candidates(addresses[queries], size)
+                if not len(which):
+                    continue
                 queries = queries[which]
                 limit = before[queries] - 1 - family.times[member]
                 if again := self._advance(store, time, _Search(family, queries, member, clock, limit), 1):

@@ -11,6 +11,7 @@ from itertools import accumulate
 
 import numpy as np
 
+from btdsec.tracer.arrays import distinct
 from btdsec.tracer.errors import LimitError, UnsupportedError
 from btdsec.tracer.summary.interpreting.interpreter import Interpreter
 from btdsec.tracer.symbolic.guards import Guard, as_value
@@ -111,7 +112,7 @@ class Schedule:
         trips, rng = np.array([self.trips[outer] for outer in nest], int), np.random.default_rng(0)
         draws = np.clip(rng.integers(-(trips // 4), trips + trips // 4, (count, len(nest))), 0, trips - 1)
         draws[:2] = np.outer([0, 1], trips - 1)
-        clocks = np.unique(draws @ np.array([self.period[outer] for outer in nest], int))
+        clocks = distinct(draws @ np.array([self.period[outer] for outer in nest], int))
         return self.counters(loop, clocks[holds(conditions, self.counters(loop, clocks), clocks.shape)])
 
     def sweep(

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from btdsec.tracer.arrays import distinct
 from btdsec.tracer.memory import Spans
 from btdsec.tracer.summary.accesses.copy_propagation import CopyPropagation
 from btdsec.tracer.summary.accesses.operands import LOADS, varies
@@ -112,7 +113,7 @@ class Dataflow:
         starts = np.array([self.period(load.args[1])[0] for load in loads])
         inside, varying = (set(owner[own].tolist()) for own in (written > starts[owner], self._is_input(addresses)))
         found, count = [list[int]() for _ in loads], len(self.writers.stores)
-        for pair in np.unique((owner * count + writers)[writers >= 0]).tolist():
+        for pair in distinct((owner * count + writers)[writers >= 0]).tolist():
             found[pair // count].append(pair % count)
         for number, ((address, site, _), stores) in enumerate(zip([load.args for load in loads], found, strict=True)):
             fixed = isinstance(self._schedule.resolve(address), int) and all(self.family(s).base == 0 for s in stores)
@@ -231,8 +232,8 @@ class Dataflow:
             self._sources_of([load for loads, tested, *_ in traced.values() for load in (*loads, *tested)])
             for own, (loads, tested, accumulates, copies) in traced.items():
                 sources, locate = self._sources_of(loads + tested), self._schedule.resolve.address
-                distinct = {locate(load.args[0]): source for load, source in zip(loads, sources, strict=False)}
-                self._flows[own] = Inflow(sources, [*distinct.values()], accumulates, copies)
+                located = {locate(load.args[0]): source for load, source in zip(loads, sources, strict=False)}
+                self._flows[own] = Inflow(sources, [*located.values()], accumulates, copies)
         return self._flows[store]
 
     def _traced(self, store: int) -> tuple[list[Node], list[Node], bool, bool]:

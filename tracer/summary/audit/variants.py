@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from btdsec.tracer.arrays import distinct
 from btdsec.tracer.errors import LimitError
 from btdsec.tracer.program import Segment
 from btdsec.tracer.summary.accesses.dependences import LINEAR, Access, Dependences
@@ -169,7 +170,7 @@ class Variants:
         axis = len(loop.nest) - 1
         if type(variants) is int or variants.shape[axis] == 1:
             return variants
-        parts = (combine(variants == number, axis) * number for number in np.unique(variants).tolist())
+        parts = (combine(variants == number, axis) * number for number in distinct(variants).tolist())
         return reduce(self._union, parts, 0)
 
     def _value(self, value: Any) -> Any:
@@ -199,8 +200,8 @@ class Variants:
         motif, own = self.motifs[node], self._number(frozenset([self.motifs[node]]))
         for operand, described in zip(operands, motif[1:], strict=True):
             if described == TABLE:
-                distinct, inverse = np.unique(bits := self.constant(operand), return_inverse=True)
-                numbers = np.array([self._number(frozenset([(*motif, number)])) for number in distinct.tolist()])
+                entries, inverse = np.unique(bits := self.constant(operand), return_inverse=True)
+                numbers = np.array([self._number(frozenset([(*motif, number)])) for number in entries.tolist()])
                 own = self._union(own, numbers[inverse].reshape(bits.shape))
         return own
 
@@ -265,7 +266,7 @@ class Variants:
                 return _squeezed(np.asarray(held.take(position, mode="clip")))
         # Which store it reads can change with the loops that move an address or decide a guard. Of the others, the
         # first and the last iteration stand for all, unless what is stored changes along them.
-        families = [self._writers.families[index] for index in np.unique(self._writers.family_of[inside])]
+        families = [self._writers.families[index] for index in distinct(self._writers.family_of[inside])]
         moving = loops_of(
             self._schedule.resolve.address(load.args[0]), *[v for f in families for v in (f.base, *f.conditions)]
         )
@@ -293,9 +294,9 @@ class Variants:
         Only the ends of a loop are looked at, unless it is `whole`. If `thinned`, that adds only its middle.
         """
         site, schedule = load.args[1], self._schedule
-        ends = {loop: np.unique([0, schedule.trips[loop] - 1]) for loop in site.nest if loop not in whole}
+        ends = {loop: distinct([0, schedule.trips[loop] - 1]) for loop in site.nest if loop not in whole}
         trips = {loop: schedule.trips[loop] for loop in whole if thinned}
-        counts = ends | {loop: np.unique([0, count // 2, count - 1]) for loop, count in trips.items()}
+        counts = ends | {loop: distinct([0, count // 2, count - 1]) for loop, count in trips.items()}
         env: dict[Any, Any] = {loop.counter: self._along(loop, counts.get(loop)) for loop in site.nest}
         shape = np.broadcast_shapes(*[counter.shape for counter in env.values()])
         if math.prod(shape) > MAX_EXECUTIONS:
@@ -305,7 +306,7 @@ class Variants:
         if thinned or stores.size <= MAX_KEPT:
             self._sources[key] = stores, times
         variants, changing = self._written(stores, times), set[Loop]()
-        for position in np.unique(stores[stores >= 0]).tolist():
+        for position in distinct(stores[stores >= 0]).tolist():
             shared = [loop for loop in self._writers.stores[position].site.nest if loop in site.nest]
             if position in self._memo.open:
                 own = stores == position

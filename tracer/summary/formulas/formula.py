@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from btdsec.tracer.arrays import distinct
 from btdsec.tracer.symbolic.arithmetic import to_bits, to_float
 
 NO_ADDRESSES, NO_WEIGHTS = np.zeros(0, np.int64), np.zeros(0)
@@ -217,7 +218,7 @@ class Formulas:
             ends = addresses[:: len(addresses) - 1 if len(addresses) > FEW else 1].tolist()
             tensors = {-1 - bisect_right(self._bounds, address) for address in ends}
             if len(tensors) > 1 and len(addresses) > FEW:
-                tensors = set((-1 - np.unique(np.searchsorted(self.bounds, addresses, "right"))).tolist())
+                tensors = set((-1 - distinct(np.searchsorted(self.bounds, addresses, "right"))).tolist())
             kind = self._kind(frozenset(tensors.union([term.kind for term, _ in terms])))
             found = Formula(bias, addresses, weights, origins, terms, kind, ends[0], None, _shares(terms))
             self._known[key] = found
@@ -243,9 +244,9 @@ class Formulas:
         odd = np.flatnonzero(weights != common)
         if len(odd) != 1 or np.ptp(np.searchsorted(self.bounds, addresses[[0, -1]], "right")):
             return None
-        distinct = np.unique(addresses)
-        total = self.sum(0.0, (), distinct, np.ones(len(distinct)), np.full(len(distinct), -1))
-        own = weights[odd] - common * (len(distinct) == len(addresses))
+        read = distinct(addresses)
+        total = self.sum(0.0, (), read, np.ones(len(read)), np.full(len(read), -1))
+        own = weights[odd] - common * (len(read) == len(addresses))
         return self.term("shared", (total,)), common, addresses[odd], own
 
     def term(self, op: str, args: tuple[Formula, ...]) -> Term:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from btdsec.tracer.arrays import distinct
 from btdsec.tracer.errors import LimitError
 from btdsec.tracer.summary.accesses.copy_propagation import CopyPropagation
 from btdsec.tracer.summary.accesses.reaching_stores import WORD, Family, ReachingStores, ranges
@@ -268,7 +269,7 @@ class Unfolding:
         stores, written = self._writers.find(loads.addresses, loads.times, size)
         found = _Reached(*loads, stores, written).where(stores >= 0)
         families = self._writers.family_of[found.stores]
-        for index in np.unique(families):
+        for index in distinct(families):
             family, own = self._writers.families[index], found.where(families == index)
             if family.size != size or not family.is_aligned or (own.addresses % size).any():
                 own = self._resolve_parts(own, size, family)
@@ -306,7 +307,7 @@ class Unfolding:
     def _request_parts(self, loads: _Reached, offsets: np.ndarray, size: int) -> None:
         """Link loads to the bytes, at these offsets, of the wider values that their stores wrote."""
         keys = loads.stores * WORD + offsets
-        for key in np.unique(keys).tolist():
+        for key in distinct(keys).tolist():
             (store, offset), own = divmod(key, WORD), loads.where(keys == key)
             part = self._plain.part(self._writers.effect(store), offset, size)
             self._request(
@@ -360,8 +361,8 @@ class Unfolding:
         new = new[np.argsort(stores[new], kind="stable")]
         rows[new] = self._dag.add(dag.UNKNOWN, len(new))
         self._executions.update(zip(times[new].tolist(), rows[new].tolist(), strict=True))
-        distinct, starts = np.unique(stores[new], return_index=True)
-        for store, own in zip(distinct.tolist(), np.split(new, starts[1:]), strict=False):
+        positions, starts = np.unique(stores[new], return_index=True)
+        for store, own in zip(positions.tolist(), np.split(new, starts[1:]), strict=False):
             clocks = times[own] - self._writers.times[store]
             value, written = self._writers.effect(store), self._writers.stores[store]
             value = value if written.size == WORD else self._plain.part(value, 0, written.size)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 
@@ -45,7 +45,7 @@ def _successors(instruction: Instruction) -> tuple[int, ...]:
 
 def _blocks(isa: InstructionSet, entry: int, imports: dict[int, str]) -> dict[int, Block]:
     found: dict[int, Instruction] = {}
-    arrivals, todo = Counter([entry, entry]), [entry]
+    arrivals, todo = defaultdict(int, {entry: 2}), [entry]
     while todo:
         address = todo.pop()
         if address in found:
@@ -54,7 +54,8 @@ def _blocks(isa: InstructionSet, entry: int, imports: dict[int, str]) -> dict[in
             raise LimitError(f"one function has more than the limit of {MAX_INSTRUCTIONS:,} instructions")
         found[address] = instruction = Instruction.leaving(address) if address in imports else isa.decode(address)
         following = _successors(instruction)
-        arrivals.update(following if instruction.flow is Flow.NEXT else following * 2)
+        for target in following:
+            arrivals[target] += 1 if instruction.flow is Flow.NEXT else 2
         todo.extend(following)
     blocks = {}
     for start in [address for address, count in arrivals.items() if count > 1]:

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple, TypeGuard
 
 from btdsec.tracer.isa.lanes import pack, split
 from btdsec.tracer.symbolic.guards import Guard, Guards, as_value
-from btdsec.tracer.symbolic.loops import Loop, State, substitute
+from btdsec.tracer.symbolic.loops import Loop, State
 from btdsec.tracer.symbolic.machine import Machine, lanes_of
 from btdsec.tracer.symbolic.memory import Store
 from btdsec.tracer.symbolic.slices import Slices
+from btdsec.tracer.symbolic.substitution import substitute
 from btdsec.tracer.symbolic.values import DATA, Node, Value, add, free, integer, is_literal, negation, truncated
 from btdsec.tracer.symbolic.words import choice
 

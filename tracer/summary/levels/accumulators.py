@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csgraph, csr_array
 
+from btdsec.tracer.arrays import distinct
 from btdsec.tracer.summary.formulas.dag import CODES, CONSTANT, READ, Dag, codes_of
 from btdsec.tracer.summary.formulas.formula import Levels
 from btdsec.tracer.summary.formulas.sums import Edges, summed
@@ -58,7 +59,7 @@ class Accumulators:
     def zero_points(self) -> list[int]:
         """What is taken from the elements before a weight multiplies them."""
         rows = np.flatnonzero((self._origin >= 0) & (self._scale != 0) & (self._dag.code == MUL))
-        return np.unique(low_signed(-self._shift[rows] // self._scale[rows], 32))[:2].tolist()
+        return distinct(low_signed(-self._shift[rows] // self._scale[rows], 32))[:2].tolist()
 
     def __contains__(self, row: int) -> bool:
         return bool(self._members[row])
@@ -140,7 +141,7 @@ class Accumulators:
         operand = np.concatenate([dag.args[0, adds], dag.args[1, adds], dag.args[0, wraps]])
         known = (self._read > 0) | (code == CONSTANT)
         known[user] = True
-        pure = ~_above(size, user, operand, np.unique(operand[~known[operand]]))
+        pure = ~_above(size, user, operand, distinct(operand[~known[operand]]))
         user, operand, wraps = user[pure[user]], operand[pure[user]], wraps[pure[wraps]]
         fixed, ones = code[operand] == CONSTANT, np.ones(len(user))
         large = fixed & (np.abs(dag.payload[operand]) >= 1 << 31)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from btdsec.tracer.arrays import distinct
 from btdsec.tracer.rescaling import SCHEMES, slope
 from btdsec.tracer.summary.levels.accumulators import EXACT, low_signed
 from btdsec.tracer.summary.levels.expressions import Expressions
@@ -45,7 +46,7 @@ class Domain(NamedTuple):
         return self.snapped(np.clip(points, self.low, self.high))
 
     def snapped(self, points: np.ndarray) -> np.ndarray:
-        return np.unique((points - self.low) // self.step * self.step + self.low)
+        return distinct((points - self.low) // self.step * self.step + self.low)
 
 
 class Fit(NamedTuple):
@@ -146,7 +147,7 @@ class Fitter:
             return width(self.expressions.evaluate(number, [x]))
 
         constants = sorted({*self.expressions.constants(number)})
-        words = np.unique(low_signed(np.array([0, *constants], np.int64), 32))
+        words = distinct(low_signed(np.array([0, *constants], np.int64), 32))
         near = np.add.outer(np.append(words, -words), [-1, 0, 1]).ravel()
         points = domain.every() if domain.size <= ENUMERATED else domain.nearest(np.append(GRID, near))
         values = curve(points)
@@ -191,7 +192,7 @@ class Fitter:
         if abs(fit.zero) >= WORD:
             return False
         first, last = fit(np.array([domain.low, domain.high])).tolist()
-        levels = np.unique(np.linspace(first, last + 1, MAX_LEVELS).round())
+        levels = distinct(np.linspace(first, last + 1, MAX_LEVELS).round())
         steps = (
             np.round(np.subtract.outer(levels - fit.zero, [0, 0.5]).ravel() / (fit.slope or 1)).astype(np.int64)
             - fit.bias
