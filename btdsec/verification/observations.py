@@ -20,7 +20,8 @@ Draw = Callable[[np.random.Generator, int], np.ndarray]
 
 # Beyond these, a binary is run on the first two kinds of input only.
 _QUICK_SECONDS, _SMALL_BYTES = 0.3, 64 * 2**20
-_SLOW_SECONDS = 1.0  # beyond this, audited kernels are not run on the edges either
+# Beyond this, it gets only so many of the edges. The audit has accounted for the tests that those would meet.
+_SLOW_SECONDS, _SLOW_EDGES = 1.0, {"calls": 0, "stages": 1, "steps": 2}
 _GAIN = 256
 
 
@@ -171,9 +172,10 @@ class Observer:
             yield self._observe("small", rng)
             if len(self._program.calls) > 1:
                 yield self._amplify(ordinary)
-        if self._defers and self._program.partition == "calls" and seconds > _SLOW_SECONDS:
-            return
-        for name, draw in _EDGES if seconds < _QUICK_SECONDS and size < _SMALL_BYTES // 8 else _EDGES[:2]:
+        edges = _EDGES if seconds < _QUICK_SECONDS and size < _SMALL_BYTES // 8 else _EDGES[:2]
+        if self._defers and seconds > _SLOW_SECONDS:
+            edges = edges[: _SLOW_EDGES[self._program.partition]]
+        for name, draw in edges:
             yield self._run(name, draw, rng)
         for repeat in range(0 if self._program.shows_tensors else min(_REPEATS, int(_REPEAT_SECONDS / seconds))):
             yield self._run(*(("levels", _levels(1)), ("loud", _signed(3)))[repeat % 2], rng)

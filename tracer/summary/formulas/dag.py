@@ -113,9 +113,9 @@ class Dag:
         code, args = self.code, self.args
         fixed = code == CONSTANT
         fixed[0] = True
-        ready = (code >= GATHER) & fixed.take(args[0]) & fixed.take(args[1])
-        rows = np.flatnonzero(ready if with_sums else ready & (code != CODES["fadd"]))
-        rows = rows[fixed[args[2, rows]]]
+        rows = np.flatnonzero(code >= GATHER if with_sums else (code >= GATHER) & (code != CODES["fadd"]))
+        for column in args:
+            rows = rows[fixed.take(column.take(rows))]
         kinds = code[rows]
         for kind in np.flatnonzero(np.bincount(kinds)):
             self._compute(int(kind), rows[kinds == kind])
