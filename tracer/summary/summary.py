@@ -262,7 +262,9 @@ class Summary:
         """
         make.is_abridging = shallow
         with _limited():
-            unfolding = Unfolding(self.writers, self._propagation, constants, aliases=aliases, shallow=shallow)
+            unfolding = Unfolding(
+                self.writers, self._propagation, constants, aliases=aliases, shallow=shallow, brief=brief
+            )
             dag = unfolding.run(addresses, until or self.schedule.end, dtype)
             read = reader_of(dag, collapse(dag, expand=expand), make, constants, dtype, brief=brief)
             return [unshared(read(root), make) for root in dag.roots.tolist()]

@@ -39,6 +39,10 @@ def _operands(formula: Formula) -> set[Formula]:
     return seen
 
 
+def is_dear(formula: Formula) -> bool:
+    return len(_operands(formula)) > DEAR
+
+
 def _is_fitted(formula: Formula) -> bool:
     """Whether a step in it was fitted to the values of a sum, which a part of that sum does not reach."""
     return any(term.op.startswith(("rescale", "lookup")) for own in _operands(formula) for term, _ in own.terms)
@@ -90,6 +94,5 @@ class Elements:
             return self.at(layout.offsets(flat(points, layout.shape)).tolist(), deep)
 
         (base,) = fetch(centre(layout.shape)[None], True)
-        operands, length = len(_operands(base)), max(layout.shape)
-        thin = operands > DEAR or operands * length > DEAR_LINE
+        thin = is_dear(base) or len(_operands(base)) * max(layout.shape) > DEAR_LINE
         return Sampled.of(layout.shape, fetch, thin=thin)

@@ -17,7 +17,7 @@ import numpy as np
 from btdsec.graph.ir import Tensor
 from btdsec.raising.layouts import candidates
 from btdsec.raising.layouts.layout import Layout
-from btdsec.raising.sampling.elements import Elements
+from btdsec.raising.sampling.elements import Elements, is_dear
 from btdsec.raising.sampling.scope import Region
 from btdsec.raising.search.boxes import Reads, boxes, fits_tightly, looseness, raggedness
 from btdsec.raising.search.explanation import Hypothesis
@@ -198,9 +198,9 @@ def _obvious(regions: Sequence[Region], size: int, found: Sequence[Sequence[Read
 def hypotheses(regions: list[Region], size: int, elements: Elements) -> Iterator[list[Hypothesis]]:
     """Hypotheses about the shapes of one stage's sources and result, the likeliest first."""
     offsets = probes(size)
-    elements.at(offsets[:1], True)
+    (first,) = elements.at(offsets[:1], True)
     offsets = offsets[: max(8, PROBED_TERMS // (1 + elements.longest))]
-    counts = [FEW_PROBES] * (elements.longest > DEAR_TERMS) + [FIRST_PROBES]
+    counts = [FEW_PROBES] * (elements.longest > DEAR_TERMS or is_dear(first)) + [FIRST_PROBES]
     guesses = (_obvious(regions, size, _sampled_reads(regions, offsets[:count], elements)) for count in counts)
     if obvious := next(filter(None, guesses), None):
         yield [(tuple(regions), obvious)]

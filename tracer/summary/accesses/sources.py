@@ -23,7 +23,7 @@ from btdsec.tracer.symbolic.values import DATA, Linear, Node, Value, free
 
 SAMPLED = 512  # executions of a load, to find who wrote what it reads
 UNROLLED, SWEPT = 32, 1 << 15  # if those show more stores than the first, up to the second are looked at
-TOGETHER = 64  # stores
+TOGETHER, SHARES = 64, 4  # stores that are looked up at once; and lanes that share a sample
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,15 @@ def _tests(guard: Value) -> list[Value]:
     if isinstance(guard, Node) and guard.op == "select":
         return [test for arg in guard.args for test in _tests(arg)]
     return [guard]
+
+
+def _share(executions: tuple[np.ndarray, np.ndarray], number: int) -> tuple[np.ndarray, np.ndarray]:
+    """Neighbouring lanes divide a large sample between them. Each keeps its first and its last execution."""
+    addresses, times = executions
+    if len(times) <= SAMPLED // SHARES:
+        return executions
+    kept = np.r_[0, number % SHARES : len(times) : SHARES, -1]
+    return addresses[kept], times[kept]
 
 
 class Dataflow:
@@ -107,6 +116,8 @@ class Dataflow:
     def _look_up(self, loads: list[Node], *, every_address: bool) -> list[Node]:
         """Note the sources of loads of one size. Returns those loads that see very many stores."""
         executions = [self._executions(*load.args[:2], every_address=every_address) for load in loads]
+        if len(loads) >= TOGETHER and not every_address:
+            executions = [_share(own, number) for number, own in enumerate(executions)]
         addresses, times = map(np.concatenate, zip(*executions, strict=True))
         owner = np.repeat(np.arange(len(loads)), [len(own) for own, _ in executions])
         writers, written = self.writers.find(addresses, times, size := loads[0].args[2])

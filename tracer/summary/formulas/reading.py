@@ -8,14 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from btdsec.tracer.summary.formulas.dag import CONSTANT, READ, Dag
+from btdsec.tracer.summary.formulas.abridging import MANY, leading_reads
+from btdsec.tracer.summary.formulas.dag import READ, Dag
 from btdsec.tracer.summary.formulas.extremes import untangled
 from btdsec.tracer.summary.formulas.formula import Formula, Formulas, Term
 from btdsec.tracer.summary.formulas.identities import idle_operand, simplified
 from btdsec.tracer.summary.formulas.sums import Sums
 
-MANY = 12
-MAX_DEPTH = 32  # of the operations between a term and a read
 LOWEST, LOWEST_HALF = 0xFF7F_FFFF, 0xC77F_E000  # as float32. A maximum starts from the one of its type
 
 
@@ -54,12 +53,7 @@ class FormulaReader:
 
     @cached_property
     def _leads(self) -> np.ndarray:
-        """An address that each term reads, or 0. The order of the terms themselves differs from lane to lane."""
-        code, args, rows = self._dag.code, self._dag.args, self._others.columns[0]
-        for _ in range(MAX_DEPTH):
-            first, second = args[0, rows], args[1, rows]
-            rows = np.where(first, np.where(code[first] == CONSTANT, second, first), rows)
-        return np.where(code[rows] == READ, self._dag.payload[rows], 0)
+        return leading_reads(self._dag, self._others.columns[0])
 
     def _other(self, row: int) -> Formula:
         dag, make, op = self._dag, self._make, self._dag.op(row)

@@ -19,6 +19,7 @@ from btdsec.tracer.errors import LimitError
 from btdsec.tracer.summary.accesses.copy_propagation import CopyPropagation
 from btdsec.tracer.summary.accesses.reaching_stores import WORD, Family, ReachingStores, ranges
 from btdsec.tracer.summary.formulas import dag
+from btdsec.tracer.summary.formulas.abridging import furthest_addend
 from btdsec.tracer.symbolic.arithmetic import FLOAT, REAL
 from btdsec.tracer.symbolic.loops import Loop
 from btdsec.tracer.symbolic.memory import Memory, table_behind
@@ -68,9 +69,10 @@ class Unfolding:
         *,
         aliases: np.ndarray | None,
         shallow: bool,
+        brief: bool = False,
     ) -> None:
         self._writers, self._schedule, self._plain, self._memory = writers, writers.schedule, propagation, memory
-        self._aliases, self._shallow = aliases, shallow
+        self._aliases, self._shallow, self._brief = aliases, shallow, brief
         self._dag = dag.Builder()
         # A result that is stored in a tensor may reach its next user in a register all the same.
         stored = [] if aliases is None else [(writers.stores[i], int(aliases[i])) for i in np.flatnonzero(aliases)]
@@ -87,6 +89,7 @@ class Unfolding:
         self._loads: defaultdict[int, list[_Loads]] = defaultdict(list)  # those not yet resolved, by size
         self._executions: dict[int, int] = {}  # from the time of a store to the row of its value
         self._blocks: defaultdict[Node, dict[int, int]] = defaultdict(dict)
+        self._partial_sums: set[Node] = set()
         self._recent: _Batch | None = None  # the lanes of a vector come in a row
         self._evaluated: dict[Value, list[tuple[_Batch, np.ndarray]]] = {}
 
@@ -134,6 +137,8 @@ class Unfolding:
             if store.site.loop in batch.env:
                 addresses = evaluate(self._schedule.resolve.address(store.address), batch.env) & self._memory.mask
                 return self._dag.add(dag.READ, batch.count, addresses + alias, WORD)
+        if self._brief and (addend := furthest_addend(value, self._plain, self._schedule.resolve, self._partial_sums)):
+            return self._value(addend, batch)
         if type(value) is Node and value.op in _STRUCTURAL:
             return _STRUCTURAL[value.op](self, value, batch)
         if type(value) is not Node or value.reading is value:
