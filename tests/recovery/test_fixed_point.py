@@ -7,6 +7,7 @@ from fixed_point import answers, source
 from loader_samples import FIRMWARE, LIBRARY, compile_c
 
 import btdsec
+from btdsec.graph.ir import in_order
 from btdsec.tracer.errors import BtdsecError
 
 RESET = "int8_t x[72], y[5]; void reset(void) { for (;;) { model(x, y); *(volatile int *)0x40001000 = 1; } }"
@@ -105,3 +106,44 @@ def test_a_long_sum_in_two_words(tmp_path):
     void reset(void) {{ for (;;) {{ model(x, y); *(volatile int *)0x40001000 = 1; }} }}"""
     with btdsec.decompile(compile_c(code, tmp_path / "model", BUILDS["thumb"])) as recovered:
         assert recovered.report["model"]["operators"]["QuantLinear"] == 1
+
+
+def test_a_residual_sum_whose_lanes_differ_on_values_that_never_occur(tmp_path):
+    weight = np.random.default_rng(0).integers(-127, 128, 2 * 16 * 16)
+    code = f"""#include <stdint.h>
+    #define EACH(i, n) for (int i = 0; i < (n); i++)
+    static const int8_t w[2][16][16] = {{{",".join(map(str, weight))}}};
+    static int8_t branches[2][810 * 16];
+    static inline int32_t shifted(int32_t a, int shift) {{ return (a + (1 << shift >> 1)) >> shift; }}
+    static inline int8_t level(int32_t a) {{ return a < -128 ? -128 : a > 127 ? 127 : a; }}
+    __attribute__((noinline)) static void pointwise(const int8_t *x, const int8_t w[16][16], int8_t *y) {{
+        EACH(p, 810) EACH(o, 16) {{
+            int32_t a = 0;
+            EACH(k, 16) a += x[16 * p + k] * w[o][k];
+            *y++ = level(shifted(a, 9));
+        }}
+    }}
+    void model(const int8_t *x, int8_t *restrict y) {{
+        pointwise(x, w[0], branches[0]);
+        pointwise(branches[0], w[1], branches[1]);
+        EACH(i, 810 * 16) {{
+            int32_t sum = shifted((branches[0][i] + 128) * 4096, 2) + shifted((branches[1][i] - 12) * 4096, 2);
+            y[i] = level(shifted(sum, 11) - 54);
+        }}
+    }}"""
+    with btdsec.decompile(compile_c(code, tmp_path / "model", f"{BUILDS['clang']} -O3")) as recovered:
+        assert max(t.value.size for t in in_order(recovered.graph.outputs) if t.op == "Constant") == 16 * 16
+        assert "Relu" not in recovered.report["model"]["operators"]
+
+
+def test_a_pool_whose_bytes_are_parted_by_a_saturating_pack(tmp_path):
+    code = """#include <stdint.h>
+    #define MAX(a, b) ((a) > (b) ? (a) : (b))
+    void model(const int8_t *restrict x, int8_t *restrict y) {
+        for (int r = 0; r < 4; r++) for (int c = 0; c < 32; c++) {
+            const int8_t *at = x + 128 * r + 2 * c;
+            y[32 * r + c] = MAX(MAX(at[0], at[1]), MAX(at[64], at[65]));
+        }
+    }"""
+    with btdsec.decompile(compile_c(code, tmp_path / "model", f"{BUILDS['gcc']} -O3 -march=haswell")) as recovered:
+        assert {kernel["method"] for kernel in recovered.report["kernels"]} == {"summary"}

@@ -152,6 +152,17 @@ def test_an_int8_residual_block_from_iree(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_an_int8_pointwise_layer_whose_rows_end_in_a_masked_tile(tmp_path):
+    """The mask waits on the stack while the channels are summed, and a branch for each lane loads its byte."""
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Conv2d(32, 192, 1), nn.ReLU6(), nn.Conv2d(192, 192, 3, padding=1, groups=192))
+    x = torch.randn(4, 32, 28, 28)
+    onnx.save(quantised(export_onnx(module, x[:1]), x.numpy()), tmp_path / "source.onnx")
+    with btdsec.decompile(iree_from(tmp_path / "source.onnx", "x86_64-linux-gnu", "haswell")) as recovered:
+        assert recovered.report["model"]["operators"]["QuantConv"] == 2
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_softmax_of_long_sums_from_iree(tmp_path):
     torch.manual_seed(0)
     module, x = nn.Sequential(nn.Linear(200, 7), nn.Softmax(1)), torch.randn(1, 200)

@@ -4,9 +4,12 @@ import os
 import time
 
 import pytest
+from fixed_point import source
+from loader_samples import compile_c
 
 import btdsec
-from btdsec.recovery import calls, workers
+from btdsec.raising.audit import Audit
+from btdsec.recovery import calls, stages_ahead, workers
 
 
 @pytest.fixture
@@ -53,3 +56,38 @@ def test_a_worker_may_die(lenet, alone, adopted, tmp_path, monkeypatch):
     monkeypatch.setattr(calls.Calls, "_ahead", lambda *_: os._exit(1))
     assert digest(lenet[1], tmp_path) == alone
     assert not adopted
+
+
+@pytest.fixture(scope="module")
+def inlined(tmp_path_factory):
+    """An int8 network in one function, and the hash of its model from one process."""
+    folder = tmp_path_factory.mktemp("inlined")
+    path = compile_c(source("residual", "single"), folder / "model.so")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(workers, "worker_count", lambda: 0)
+        return path, digest(path, folder / "run")
+
+
+@pytest.fixture
+def used(monkeypatch):
+    """For each stage that a worker answered, whether the answer was used."""
+    outcomes, adopted = [], stages_ahead.StagesAhead.adopted
+
+    def noted(self, answer, tensors):
+        found = adopted(self, answer, tensors)
+        outcomes.extend([found is not None] * (answer is not None))
+        return found
+
+    monkeypatch.setattr(stages_ahead.StagesAhead, "adopted", noted)
+    return outcomes
+
+
+def test_a_workers_stages_give_the_same_file(inlined, adopted, used, tmp_path):
+    assert digest(inlined[0], tmp_path) == inlined[1]
+    assert sum(used) >= 3
+
+
+def test_a_stage_over_a_wrong_guess_is_not_used(inlined, adopted, used, tmp_path, monkeypatch):
+    monkeypatch.setattr(Audit, "likeliest", lambda *_: None)
+    assert digest(inlined[0], tmp_path) == inlined[1]
+    assert used and not any(used)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from graphs import add, mul
+from loader_samples import MODEL, compile_c
 from torch import nn
 
 import btdsec
@@ -14,8 +15,9 @@ from btdsec import decompilation
 from btdsec.graph.ir import Graph, Tensor, constant, elementwise, in_order
 from btdsec.graph.rewrites.engine import with_inputs
 from btdsec.raising.result import Raised
+from btdsec.recovery.calls import Calls
 from btdsec.tracer.errors import UnsupportedError, VerificationError
-from btdsec.verification import caveats_of_rounding, check_whole
+from btdsec.verification import caveats_of_rounding, check_whole, observations
 from btdsec.verification.observations import Observation
 
 
@@ -156,3 +158,36 @@ def test_the_verdict_names_every_difference_that_rounding_excused(op, gain, valu
     assert [difference.passed for difference in whole] == [passed]
     caveats = caveats_of_rounding(whole, graph)
     assert [f"by no more than {cause} can" in caveat for caveat in caveats] == [True] * bool(cause)
+
+
+@pytest.fixture
+def slow(monkeypatch):
+    """Every binary counts as a slow one."""
+    monkeypatch.setattr(observations, "_QUICK_SECONDS", 0)
+    monkeypatch.setattr(observations, "_SLOW_SECONDS", 0)
+    monkeypatch.setattr(observations, "_REPEATS", 0)
+
+
+def inputs_tried(path, monkeypatch):
+    names, honest = [], decompilation.check_whole
+    monkeypatch.setattr(decompilation, "check_whole", lambda *a: names.append({run.name for run in a[2]}) or honest(*a))
+    btdsec.decompile(path).close()
+    return names[-1]
+
+
+@pytest.mark.parametrize(("probed", "edges"), [(False, set()), (True, {"levels", "blank"})])
+def test_a_slow_binary_meets_the_edges_if_a_kernel_was_not_audited(probed, edges, slow, build, monkeypatch):
+    def unreadable(*_):
+        raise UnsupportedError("it has an unknown instruction")
+
+    if probed:
+        monkeypatch.setattr(Calls, "_adopted", unreadable)
+    path = build(nn.Sequential(nn.Linear(16, 8), nn.ReLU()), (1, 16))
+    assert inputs_tried(path, monkeypatch) == {"ordinary", "large"} | edges
+
+
+def test_a_slow_function_gets_a_loud_input_only_in_place_of_the_large_one(slow, tmp_path, monkeypatch):
+    path, honest = compile_c(MODEL, tmp_path / "model.so"), decompilation.check_whole
+    assert inputs_tried(path, monkeypatch) == {"ordinary", "large", "levels"}
+    monkeypatch.setattr(decompilation, "check_whole", lambda *a: tuple(d for d in honest(*a) if d.input != "large"))
+    assert "loud" in inputs_tried(path, monkeypatch)

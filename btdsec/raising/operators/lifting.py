@@ -84,7 +84,10 @@ class Lifter:
             for r in regions
         ]
         parts = [self._reduction(reduction) for reduction in sorted(reads, key=lambda r: -r.sample.counts[0])]
-        biases, kinds = quantisation.biases(sampled, zeros, parts), dict.fromkeys(t.kind for t, _ in first.terms)
+        biases, terms = quantisation.biases(sampled, zeros, parts), [term for term, _ in first.terms]
+        if any(region.levels for region in self.scope.regions):  # an integer sum's terms come in no fixed order
+            terms.sort(key=lambda term: term.anchor)
+        kinds = dict.fromkeys(term.kind for term in terms)
         parts += _widest_first(
             partial(self._group, "Sum"), [sampled.map(partial(_terms_of_kind, kind)) for kind in kinds]
         )

@@ -71,6 +71,14 @@ class Fit(NamedTuple):
         )
         return y + self.zero if self.low is self.high is None else np.clip(y + self.zero, self.low, self.high)
 
+    def within(self, domain: Domain) -> Fit:
+        """Without a bound that no value of the domain passes. Lanes differ in what they would do to other values."""
+        lowest, highest = self._replace(low=None, high=None)(np.array(domain[:2])).tolist()
+        return self._replace(
+            low=None if self.low is None or lowest >= self.low else self.low,
+            high=None if self.high is None or highest <= self.high else self.high,
+        )
+
     def saturating(self, width: Width) -> Fit:
         """With its type's bound in place of a missing one, so that all channels of a layer are alike."""
         if width.bits != 8 or not self.shift or self.low is self.high is None:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from btdsec.tracer.errors import UnsupportedError
+from btdsec.tracer.rescaling import SCHEMES
 from btdsec.tracer.summary.formulas.dag import ALIASES, CONSTANT, Dag
 from btdsec.tracer.summary.formulas.formula import Formula, Formulas
 from btdsec.tracer.summary.formulas.identities import simplified
@@ -289,13 +290,19 @@ class LevelReader:
         for find in (fitter.fit, fitter.table)[: 1 + (tables and len(widths) == 1)]:
             for width in widths:
                 if fit := find(number, x.domain, width):
-                    return self._wholes.fitted(fit.saturating(width), x), width.bits
+                    is_addend = fit.scheme in SCHEMES and width.bits > 8 and _is_one_level(x.formula)
+                    fit = fit.within(x.domain) if is_addend else fit.saturating(width)
+                    return self._wholes.fitted(fit, x), width.bits
         # A compiler leaves out a clamp that no sum can reach, so the code may wrap around just beyond them.
         is_plain = len(x.formula.addresses) > 1 and not x.formula.terms
         if (reach := self._wholes.reach(x.formula) if is_plain else self._wholes.reaches.get(x, x.domain)) != x.domain:
             return self._closed(pending._replace(variables=(Whole(x.formula, reach),)), widths, tables)
         nearest = fitter.nearest[1]
         raise NoLevelsError(f"it rescales its sums by no known scheme{nearest and f': {nearest}'}")
+
+
+def _is_one_level(formula: Formula) -> bool:
+    return len(formula.addresses) == 1 and not formula.terms and formula.origins[0] < 0
 
 
 def reader_of(
