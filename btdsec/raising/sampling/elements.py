@@ -10,7 +10,7 @@ import numpy as np
 from btdsec.raising.layouts.layout import Layout
 from btdsec.raising.sampling.sampled_tensor import Depth, Sampled, centre, flat
 from btdsec.tracer.errors import UnsupportedError
-from btdsec.tracer.summary.formulas.formula import Formula
+from btdsec.tracer.summary.formulas.formula import Formula, Formulas
 
 LONG_SUM = 48  # weighted terms; beyond this, most samples are taken without their sums' earlier iterations
 LONG_SUM_OF_LEVELS = 256  # there it saves less, since the zero point has to be found from whole sums
@@ -49,8 +49,8 @@ def _is_fitted(formula: Formula) -> bool:
 
 
 class Elements:
-    def __init__(self, query: Query, long_sum: float = LONG_SUM, filling: Callable[[], int] = int) -> None:
-        self._query, self._long_sum, self._filling = query, long_sum, filling
+    def __init__(self, query: Query, long_sum: float = LONG_SUM, make: Formulas | None = None) -> None:
+        self._query, self._long_sum, self._make = query, long_sum, make or Formulas(())
         self._deep: dict[int, Formula] = {}
         self._shallow: dict[int, Formula] = {}
         self.longest = 0
@@ -63,9 +63,14 @@ class Elements:
     def _ask(self, answers: dict[int, Formula], offsets: list[int]) -> list[Formula]:
         missing = [offset for offset in dict.fromkeys(offsets) if offset not in answers]
         step = max(TERMS_AT_ONCE // self.longest if self.longest and answers is self._deep else len(missing), 1)
+        revisions = self._make.revisions
         for start in range(0, len(missing), step):
             own = missing[start : start + step]
             answers.update(zip(own, self._query(np.array(own), answers is self._deep), strict=True))
+        if self._make.revisions != revisions:
+            self._deep.clear()
+            self._shallow.clear()
+            return self._ask(answers, offsets)
         return [answers[offset] for offset in offsets]
 
     def at(self, offsets: list[int], deep: Depth) -> list[Formula]:
@@ -73,7 +78,7 @@ class Elements:
             return self._query(np.array(offsets), None)
         if deep or not self._long_kinds:
             formulas = self._ask(self._deep, offsets)
-            self.longest = max(self.longest, self._filling())
+            self.longest = max(self.longest, self._make.filling)
             if len(offsets) == 1 and (length := _weighted_terms(formulas[0], set())) > LONG_SUM:
                 self.longest = max(self.longest, length)
                 if length > self._long_sum and not _is_fitted(formulas[0]):

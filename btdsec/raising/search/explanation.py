@@ -97,9 +97,7 @@ class Output:
 
         # Winograd's transforms and interpolations share partial sums, and show their pattern only multiplied out.
         long_sums = (LONG_SUM_OF_LEVELS, math.inf) if make.levels else (LONG_SUM, LONG_SUM)
-        self.readings = [
-            Elements(partial(query, expand), long_sums[expand], lambda: make.filling) for expand in (False, True)
-        ]
+        self.readings = [Elements(partial(query, expand), long_sums[expand], make) for expand in (False, True)]
 
     def lifted(self, elements: Elements, regions: tuple[Region, ...], layout: Layout) -> Tensor:
         tensor = Lifter(Scope(regions, self.constants, self._zero_points)).formula(elements.sampled(layout))

@@ -124,6 +124,11 @@ class Formulas:
         self._known: dict[Hashable, Any] = {}
         self._kinds: dict[Hashable, int] = {frozenset(): CONSTANT_KIND}
 
+    @property
+    def revisions(self) -> int:
+        """It grows when a rounding scheme shows that earlier formulas may have been fitted to the wrong one."""
+        return self.fitter.revisions if self.fitter else 0
+
     def _kind(self, description: Hashable) -> int:
         return self._kinds.setdefault(description, len(self._kinds))
 

@@ -116,6 +116,7 @@ class Fitter:
         self.bounds = {-1, 0, 1, -129, -128, -127, 126, 127, 128, 255, 256}  # that a clamp or a rounding may test for
         self._schemes = list(SCHEMES)
         self._preferred = {"affine"}
+        self.revisions = 0  # how often it has withdrawn its fits, and so the formulas that were made of them
         self.nearest: tuple[float, str] = (math.inf, "")  # how the best of the failed candidates differed
 
     def fit(self, number: int, domain: Domain, width: Width) -> Fit | None:
@@ -177,7 +178,8 @@ class Fitter:
             self._schemes.insert(0, self._schemes.pop(self._schemes.index(scheme)))
         if scheme not in self._preferred:
             self._preferred.add(scheme)
-            self._fits = {key: fit for key, fit in self._fits.items() if not fit or fit.scheme not in SCHEMES}
+            kept = {key: fit for key, fit in self._fits.items() if not fit or fit.scheme not in SCHEMES}
+            self._fits, self.revisions = kept, self.revisions + (len(kept) < len(self._fits))
 
     def _candidates(self, curve: Curve, lattice: Domain, constants: list[int]) -> Iterator[Fit]:
         x, y = _monotonic(grid := lattice.snapped(GRID), curve(grid))
