@@ -171,7 +171,8 @@ class Dag:
         for name, neutral, absorbing in (("and", ALL_ONES, 0), ("or", 0, ALL_ONES)):
             rows = np.flatnonzero(code == CODES[name])
             for mask, other in (args[:2, rows], args[1::-1, rows]) if len(rows) else ():
-                bits = np.where(fixed[mask], self.payload[mask] & ALL_ONES, -1)
+                is_word = (self.payload[mask] >= -1) & (self.payload[mask] <= ALL_ONES)  # and no mask of 64 bits
+                bits = np.where(fixed[mask] & is_word, self.payload[mask] & ALL_ONES, -1)
                 # A test that is masked away stays, for the formula to note that it was.
                 absorbed = (bits == absorbing) & ~_TESTS[code[other]]
                 picks += [(rows[bits == neutral], other[bits == neutral]), (rows[absorbed], mask[absorbed])]

@@ -93,6 +93,15 @@ class Fit(NamedTuple):
         return self.multiplier if self.scheme == "affine" else slope(self.scheme, self.multiplier, self.shift)
 
 
+class Addends(NamedTuple):
+    """first(a) + second(b) + constant, in so many low bits. The first two are expressions."""
+
+    first: int
+    second: int
+    constant: int
+    bits: int
+
+
 class Width(NamedTuple):
     """How the low bits of a machine value are read."""
 
@@ -111,7 +120,7 @@ class Fitter:
         self.expressions = expressions
         self._fits: dict[tuple, Fit | None] = {}
         self._extremes: dict[tuple, tuple[str, int] | None] = {}
-        self._addends: dict[tuple, tuple[int, int, int] | None] = {}
+        self._addends: dict[tuple, Addends | None] = {}
         self._outlines: set[tuple] = set()
         self.bounds = {-1, 0, 1, -129, -128, -127, 126, 127, 128, 255, 256}  # that a clamp or a rounding may test for
         self._schemes = list(SCHEMES)
@@ -141,14 +150,16 @@ class Fitter:
             self._extremes[key] = next(options, None)
         return self._extremes[key]
 
-    def addends(self, number: int, domains: tuple[Domain, ...]) -> tuple[int, int, int] | None:
-        """f, g and c, if a function of two sums is f(a) + g(b) + c in 32 bits. Compilers mix the steps of f and g."""
+    def addends(self, number: int, domains: tuple[Domain, ...]) -> Addends | None:
+        """The parts of a function of two sums, if it is a sum in 32 bits or all. Compilers mix the parts' steps."""
         if (key := (number, domains)) not in self._addends:
             a, b = _combinations(domains)
             values = self.expressions.evaluate(number, [a, b])
-            is_sum = not low_signed(values - values[:, :1] - values[:1] + values[0, 0], 32).any()
-            own = (self.expressions.fixed(number, *held) for held in ((1, int(b[0, 0])), (0, int(a[0, 0]))))
-            self._addends[key] = (next(own), next(own), -int(low_signed(values[0, 0], 32))) if is_sum else None
+            rest, constant = values - values[:, :1] - values[:1] + values[0, 0], -int(low_signed(values[0, 0], 32))
+            f, g = (self.expressions.fixed(number, *held) for held in ((1, int(b[0, 0])), (0, int(a[0, 0]))))
+            is_exact = not rest.any() and (values == low_signed(values, 32)).all()
+            found = Addends(f, g, constant, EXACT if is_exact else 32)
+            self._addends[key] = None if low_signed(rest, 32).any() else found
         return self._addends[key]
 
     def _fit(self, number: int, domain: Domain, width: Width) -> Fit | None:

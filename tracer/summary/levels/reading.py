@@ -7,8 +7,8 @@ leaves for memory or a float, the expression is replaced by the rescaling, clamp
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial, reduce
 from typing import NamedTuple
 
@@ -148,11 +148,21 @@ class LevelReader:
     def _combined(self, parts: list[Pending], combine: Callable[..., Whole]) -> Pending | None:
         """The sum or the product, if each part is a rescaling of its own sum that fits a word."""
         if len(parts) > 1 and all(len(part.variables) == 1 for part in parts):
-            with suppress(NoLevelsError):
+            with self._attempt():
                 wholes, bits = zip(*(self._closed(part, tables=False) for part in parts), strict=True)
-                if all(-INT32 <= end <= INT32 for own in wholes for end in own.domain[:2]):
-                    return self._variable(combine(*wholes), min(bits))
+                if not all(-INT32 <= end <= INT32 for own in wholes for end in own.domain[:2]):
+                    raise NoLevelsError("a part of it needs more than a word")
+                return self._variable(combine(*wholes), min(bits))
         return None
+
+    @contextmanager
+    def _attempt(self) -> Iterator[None]:
+        """A reading that may fail. What it took for code without effect then counts for nothing."""
+        silenced = set(self._make.silenced)
+        try:
+            yield
+        except NoLevelsError:
+            self._make.silenced.intersection_update(silenced)
 
     def _selected(self, condition: int, first: int, second: int) -> Pending:
         with suppress(NoLevelsError):
@@ -227,12 +237,12 @@ class LevelReader:
             formula = simplified(self._make, found[0], *[x.formula for x in variables])
             return self._variable(Whole(formula, domain), found[1])
         if len(variables) == 2 and op in ("add", "shr", "sar") and (parts := self._fitter.addends(number, domains)):
-            with suppress(NoLevelsError):
+            with self._attempt():
                 a, b = (
                     self._closed(Pending(own, (x,)), [Width(32)], tables=False)[0]
-                    for own, x in zip(parts, variables, strict=False)
+                    for own, x in zip((parts.first, parts.second), variables, strict=True)
                 )
-                return self._variable(self._wholes.sum(a, b, self._wholes.number(parts[2])), 32)
+                return self._variable(self._wholes.sum(a, b, self._wholes.number(parts.constant)), parts.bits)
         return Pending(number, variables)
 
     def _tied(self, number: int, *pair: Whole) -> Pending | None:

@@ -109,8 +109,10 @@ class Wholes:
         if fit.scheme == "affine":
             formula = make.combined(fit.zero, [(x.formula, fit.multiplier)])
         else:
-            total = make.combined(fit.bias, [(x.formula, 1)])
-            term = make.term(f"rescale {fit.scheme}", (total, make.whole(fit.multiplier), make.whole(fit.shift)))
+            # Scalar code may have merged a shift to the left into the multiplier, where vector code could not.
+            gain = math.gcd(fit.multiplier, 1 << (fit.multiplier >> 31).bit_length()) if fit.scheme == "single" else 1
+            total, multiplier = make.combined(gain * fit.bias, [(x.formula, gain)]), fit.multiplier // gain
+            term = make.term(f"rescale {fit.scheme}", (total, make.whole(multiplier), make.whole(fit.shift)))
             formula = make.sum(float(fit.zero), [(term, 1.0)])
         for op, bound in (("fmax", fit.low), ("fmin", fit.high)):
             formula = formula if bound is None else simplified(make, op, formula, make.whole(bound))
