@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from loader_samples import compile_c
 
 import btdsec
 from btdsec.graph.ir import in_order
@@ -191,3 +192,17 @@ def test_a_loop_whose_iterations_begin_in_mid_body_is_one_loop(tmp_path):
     with btdsec.decompile(binary, entry="model") as recovered:
         got = recovered.module(x.reshape(2, *recovered.input_shape[1:]))
         np.testing.assert_allclose(got.flatten(1), x[:, :20] + x[:, 1:21] - x[:, 2:], atol=1e-5)
+
+
+def test_the_width_of_an_input_that_only_a_dilated_row_shows(tmp_path):
+    source = """
+    static const float w[4][3] = {{.5f, -1, 2}, {.25f, -.75f, 1.5f}, {1.25f, 3, -2}, {.125f, .3f, .7f}};
+    void model(const float x[36][33], float y[4][36][33]) {
+        for (int o = 0; o < 4; o++) for (int r = 0; r < 36; r++) for (int c = 0; c < 33; c++) {
+            float sum = 0;
+            for (int k = 0; k < 3; k++) if ((unsigned)(c + 2 * k - 2) < 33) sum += w[o][k] * x[r][c + 2 * k - 2];
+            y[o][r][c] = sum;
+        }
+    }"""
+    with btdsec.decompile(compile_c(source, tmp_path / "model.so")) as recovered:
+        assert recovered.input_shape == (1, 1, 36, 33)

@@ -14,6 +14,8 @@ from btdsec.raising.sampling.sampled_tensor import along, extended, flat, requir
 from btdsec.raising.sampling.taps import Reduction, Taps, scaled
 from btdsec.tracer.symbolic.memory import Memory
 
+MAX_MEASURED = 1 << 22  # terms along one axis. A convolution over a tensor of unknown shape has far more
+
 
 class Factor:
     """A source that every element reads in the same pattern, shifted."""
@@ -28,6 +30,7 @@ class Factor:
             if np.isin(reduction.sampled.line(axis), elsewhere).any():
                 few = thinned(length)
                 line = extended(few, self._measured(axis, few), length)
+                require(line is not None or length * len(self.pattern) <= MAX_MEASURED, "its sums move irregularly")
                 self._shifts[axis] = self._measured(axis, np.arange(length)) if line is None else line
         self.axes = list(self._shifts)
 

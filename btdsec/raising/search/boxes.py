@@ -52,6 +52,7 @@ def looseness(maps: Sequence[Layout], found: Sequence[Reads]) -> np.ndarray:
 def _looseness(shapes: np.ndarray, low: np.ndarray, high: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Per map, the area of the largest box, and a penalty for each one that no convolution or pool would read.
 
+    A second row has the same where all windows must be of one size, but for those that an edge clips.
     The axes of `low` and `high` are the map, its own axis, and the element.
     """
     extent, shapes = high - low + 1, shapes[..., None]
@@ -62,8 +63,8 @@ def _looseness(shapes: np.ndarray, low: np.ndarray, high: np.ndarray, counts: np
     kinds = np.arange(len(shapes))[:, None] * shapes[0].prod() + (extent[:, 1] - 1) * shapes[:, 2] + extent[:, 2] - 1
     _, which, alike = np.unique(kinds, return_inverse=True, return_counts=True)
     usual = alike[which] > len(counts) // 8  # the branches of a concatenation have windows of different sizes
-    clipped_inside = ((extent[:, 1:] < sides) & ~at_edge).any(1) & ~usual
-    return sides.prod((1, 2)) * (1 + 100 * (stray | clipped_inside).mean(1))
+    clipped_inside = ((extent[:, 1:] < sides) & ~at_edge).any(1)
+    return sides.prod((1, 2)) * (1 + 100 * (stray | [clipped_inside & ~usual, clipped_inside]).mean(2))
 
 
 def raggedness(layout: Layout, found: Sequence[Reads]) -> float:
@@ -86,4 +87,4 @@ def fits_tightly(layout: Layout, found: Sequence[Reads]) -> bool:
     extent = high - low + 1
     if (extent.prod(1) != counts).any():
         return False
-    return _looseness(np.array([layout.shape]), low.T[None], high.T[None], counts)[0] == extent[:, 1:].max(0).prod()
+    return _looseness(np.array([layout.shape]), low.T[None], high.T[None], counts)[0, 0] == extent[:, 1:].max(0).prod()

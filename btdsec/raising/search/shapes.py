@@ -98,7 +98,7 @@ def _for_source(current: Layout, found: Sequence[Reads], *, settled: bool) -> li
         return [current]
     few = found[:: 1 + len(found[0].reads) // 400]
     options = list(maps(current.size))
-    scored = dict(zip(options, looseness(options, few).tolist(), strict=True))
+    scored, strictly = (dict(zip(options, row, strict=True)) for row in looseness(options, few).tolist())
     for rank, layout in enumerate(sorted(scored, key=scored.__getitem__)):
         scored[layout] *= 1 + 2 * (raggedness(layout, few) if rank < FINALISTS else 1)
     if current in scored and (scored[current] <= 4 * min(scored.values()) or scored[current] == len(found[0].reads)):
@@ -109,7 +109,10 @@ def _for_source(current: Layout, found: Sequence[Reads], *, settled: bool) -> li
     other_sides = [layout for layout in ranked if (layout.shape[0], layout.is_plain) == (channels, current.is_plain)]
     # A window may also lie in a smaller box of many channels, which it does not fill.
     tight = itertools.islice((layout for layout in ranked[:FINALISTS] if fits_tightly(layout, few)), 1)
-    return list(dict.fromkeys([*ranked[:3], current, *other_sides[:3], *tight]))
+    # A dilated window lies in a smaller box of a narrower map. Only where it is clipped shows the true width.
+    by_edges = sorted(options, key=lambda layout: (strictly[layout], *oddness(layout)))[:FINALISTS]
+    by_edges.sort(key=lambda layout: raggedness(layout, few))
+    return list(dict.fromkeys([*ranked[:3], current, *other_sides[:3], *tight, *by_edges[:2]]))
 
 
 def _like_maps(size: int, sources: Sequence[Layout]) -> list[Layout]:
