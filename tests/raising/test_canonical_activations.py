@@ -5,6 +5,7 @@ import pytest
 
 from btdsec.raising.sampling.canonical_activations import CanonicalActivations
 from btdsec.tracer.summary.formulas.formula import Formulas
+from btdsec.tracer.summary.formulas.identities import simplified
 
 FIRST, SECOND = 0x1000, 0x1004
 
@@ -40,3 +41,19 @@ def test_a_special_case_keeps_its_own_spelling(test):
     assert not respelt(
         lambda make, x: make.of("select", TESTS[test](make, x), make.number(99), branching_relu(make, x))
     )
+
+
+def test_a_hard_swish_whose_3_went_into_the_bias():
+    make = Formulas([FIRST])
+
+    def total(bias):
+        return make.sum(bias, (), np.array([FIRST, SECOND]), np.array([2.0, -5.0]), np.full(2, -1))
+
+    def plus(x, bias):
+        return make.sum(bias, make.as_terms(x, 1.0))
+
+    def gated(x, shifted):
+        gate = make.of("fmax", make.of("fmin", shifted, make.number(6)), make.number(0))
+        return simplified(make, "fmul", x, gate)
+
+    assert gated(plus(total(0.0), 2.5), plus(total(0.0), 5.5)) is gated(total(2.5), plus(total(2.5), 3.0))

@@ -14,7 +14,7 @@ from btdsec.raising.sampling.sampled_tensor import along, extended, flat, requir
 from btdsec.raising.sampling.taps import Reduction, Taps, scaled
 from btdsec.tracer.symbolic.memory import Memory
 
-MAX_MEASURED = 1 << 22  # terms along one axis. A convolution over a tensor of unknown shape has far more
+MAX_MEASURED = 1 << 20  # terms along one axis. A convolution over a tensor of unknown shape has far more
 
 
 class Factor:

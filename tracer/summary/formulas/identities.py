@@ -6,7 +6,7 @@ import numpy as np
 
 from btdsec.tracer.summary.formulas import approximations
 from btdsec.tracer.summary.formulas.exponentials import exponential
-from btdsec.tracer.summary.formulas.formula import FEW, Formula, Formulas
+from btdsec.tracer.summary.formulas.formula import FEW, Formula, Formulas, Term
 from btdsec.tracer.symbolic.arithmetic import COMPARISONS, INTEGER, REAL, compute
 
 WORD, SIGN = 0xFFFF_FFFF, 0x8000_0000
@@ -63,8 +63,8 @@ def _product(make: Formulas, op: str, a: Formula, b: Formula) -> Formula:
         arms = (simplified(make, op, *pair) for pair in zip(first.args[1:], second.args[1:], strict=True))
         return _select(make, first.args[0], *arms)  # (c ? p : q) / (c ? r : s) = c ? p / r : q / s
     for x, y in ((a, b), (b, a)) if op == "fmul" else ():
-        if power := exponential(make, x, y):
-            return power
+        if found := exponential(make, x, y) or _gated(make, x, y):
+            return found
         if (quotient := y.matches("fdiv")) and quotient.args[1] is x:  # x (n / x) = n
             return quotient.args[0]
         if quotient and (logarithm := approximations.cancelled(make, x, quotient)):
@@ -72,6 +72,22 @@ def _product(make: Formulas, op: str, a: Formula, b: Formula) -> Formula:
         if quotient and quotient.args[0].bits is not None:  # x (c / d) = c (x / d)
             return make.scaled(make.of("fdiv", x, quotient.args[1]), quotient.args[0].bias)
     return make.of(op, a, b)
+
+
+def _gated(make: Formulas, x: Formula, gate: Formula) -> Formula | None:
+    """(s + b) clamp(s + c) = t clamp(t + c - b), with t = s + b. A scalar tail may add a hard swish's 3 to the bias."""
+    if not x.bias or len(x.addresses) or [(term.op, weight) for term, weight in x.terms] != [("shared", 1)]:
+        return None
+    clamps, shared = list[Term](), x.terms[0][0]
+    while (clamp := gate.matches("fmax", "fmin")) and len(clamp.args) == 2 and clamp.args[1].bits is not None:
+        clamps, gate = [clamp, *clamps], clamp.args[0]
+    if not clamps or len(gate.addresses) or [term for term, _ in gate.terms] != [shared]:
+        return None
+    total, slope = make.combined(x.bias, [(shared.args[0], 1)]), gate.terms[0][1]
+    gate = make.sum(gate.bias - slope * x.bias, make.as_terms(total, slope))
+    for clamp in clamps:
+        gate = make.of(clamp.op, gate, clamp.args[1])
+    return make.of("fmul", *ordered("fmul", (total, gate)))
 
 
 def _operands(op: str, formula: Formula) -> tuple[Formula, ...]:
