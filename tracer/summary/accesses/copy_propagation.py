@@ -107,7 +107,7 @@ class CopyPropagation:
 
         Under a mask, the counters of the loops around it say whether the lane is filled or kept.
         """
-        schedule, kept, node = self._writers.schedule, list[Node](), value
+        schedule, kept, node = self._writers.schedule, list[Any](), value
         tests: list[tuple[Value, bool]] = []  # each with the outcome that leads on to the new value
         while type(node) is Node and node.op == "choice":
             arms = [self(arm) for arm in node.args[1:]]
@@ -115,7 +115,7 @@ class CopyPropagation:
             if len(old) != 1 or DATA in free(test := schedule.resolve(node.args[0])):
                 break
             tests.append((test, arms[1] is old[0]))
-            kept, node = kept + old, arms[arms[0] is old[0]]
+            kept, node = [*kept, *old], arms[arms[0] is old[0]]
         if len({*kept}) != 1 or not isinstance(schedule.resolve(loop.last), int):
             return None
         fills = reduce(partial(apply, "and"), [apply("select", test, int(way), int(not way)) for test, way in tests])

@@ -219,6 +219,6 @@ class Stages:
         if during:
             stores = stores[[self._data.varies(store) for store in stores.tolist()]]
             addresses = addresses[np.isin(writers, stores, kind="table")]
-        code = next((nest.address for store in stores if (nest := self._data.nest(store))), 0)
+        code = next((nest.address for store in stores.tolist() if (nest := self._data.nest(store))), 0)
         holds_sums = bool(during) and span.step == WORD and any(map(self._data.is_running_sum, stores.tolist()))
         return Stage(addresses, time, stores, code, span.step, holds_sums)
