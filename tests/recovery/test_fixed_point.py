@@ -147,3 +147,37 @@ def test_a_pool_whose_bytes_are_parted_by_a_saturating_pack(tmp_path):
     }"""
     with btdsec.decompile(compile_c(code, tmp_path / "model", f"{BUILDS['gcc']} -O3 -march=haswell")) as recovered:
         assert {kernel["method"] for kernel in recovered.report["kernels"]} == {"summary"}
+
+
+@pytest.mark.parametrize("compiler", [f"{BUILDS['clang']} -O3 -ffast-math", f"{BUILDS['aarch64']} -O3"])
+def test_sums_that_are_rescaled_as_doubles(compiler, tmp_path):
+    code = f"""#include <stdint.h>
+    #include <math.h>
+    static const int8_t w[5][64] = {{{",".join(map(str, np.random.default_rng(0).integers(-127, 128, 320) | 1))}}};
+    static const int32_t b[5] = {{854, -3000, 12, 7001, -5}};
+    void model(const int8_t *restrict x, int8_t *restrict y) {{
+        for (int o = 0; o < 5; o++) {{
+            int64_t s = 0;
+            for (int i = 0; i < 64; i++) s += (int64_t)(x[i] + 128) * w[o][i];
+            int64_t level = llrint((s + b[o]) * 0.0004 + 15);
+            y[o] = level > 127 ? 127 : level < -128 ? -128 : level;
+        }}
+    }}"""
+    with btdsec.decompile(compile_c(code, tmp_path / "model", compiler)) as recovered:
+        assert recovered.report["model"]["operators"]["QuantLinear"] == 1
+
+
+def test_weights_that_become_floats_as_it_runs_lie_where_their_levels_do(tmp_path):
+    levels = np.random.default_rng(0).integers(-127, 128, (6, 40), np.int8)
+    code = f"""static const struct {{ signed char w[6][40], zero[6]; float scale[6]; }} stored =
+        {{{{{",".join(map(str, levels.ravel()))}}}, {{1, 0, 2, 0, 3, 0}}, {{.01f, .02f, .03f, .04f, .05f, .06f}}}};
+    void model(const float *x, float *y) {{
+        for (int o = 0; o < 6; o++) {{
+            y[o] = 0;
+            for (int i = 0; i < 40; i++) y[o] += ((float)stored.w[o][i] - stored.zero[o]) * stored.scale[o] * x[i];
+        }}
+    }}"""
+    with btdsec.decompile(compile_c(code, tmp_path / "model", f"{BUILDS['gcc']} -O1")) as recovered:
+        (place,) = [place for tensor in in_order(recovered.storage.raised.graph.outputs) for place in tensor.stored]
+    low, high = place.addresses.bounds
+    assert high - low + 1 == levels.size and not place.addresses.has_repeats

@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
 import torch.nn.functional as F
@@ -206,3 +207,24 @@ def test_the_width_of_an_input_that_only_a_dilated_row_shows(tmp_path):
     }"""
     with btdsec.decompile(compile_c(source, tmp_path / "model.so")) as recovered:
         assert recovered.input_shape == (1, 1, 36, 33)
+
+
+@pytest.mark.parametrize("compiler", ["gcc -O1", "clang -O3 -march=haswell", "aarch64-linux-gnu-gcc -O3"])
+def test_bfloat16_weights(compiler, tmp_path):
+    weight = torch.randn(40, 256, generator=torch.Generator().manual_seed(0)).to(torch.bfloat16)
+    source = f"""#include <stdint.h>
+    static const uint16_t w[40][256] = {{{",".join(map(str, weight.view(torch.uint16).ravel().tolist()))}}};
+    static float widened(uint16_t half) {{ union {{ uint32_t bits; float x; }} u = {{half << 16}}; return u.x; }}
+    void model(const float *restrict x, float *restrict y) {{
+        for (int o = 0; o < 40; o++) {{
+            float sum = 0;
+            for (int i = 0; i < 256; i++) sum += widened(w[o][i]) * x[i];
+            y[o] = sum;
+        }}
+    }}"""
+    path = compile_c(source, tmp_path / "model.so", f"{compiler} {SHARED}")
+    with btdsec.decompile(path, output_dir=tmp_path / "run") as recovered:
+        assert not recovered.report["verification"]["caveats"]
+    stored = max(onnx.load(tmp_path / "run/model.onnx").graph.initializer, key=lambda tensor: len(tensor.raw_data))
+    assert len(stored.raw_data) == 2 * weight.numel()
+    np.testing.assert_array_equal(onnx.numpy_helper.to_array(stored).astype(np.float32), weight.float())

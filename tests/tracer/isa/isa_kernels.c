@@ -1,6 +1,6 @@
 /* Each kernel reads 256 floats at most and writes 40. Together they draw out what vectorisers do. */
 float expf(float), sqrtf(float), fabsf(float), floorf(float), fmaxf(float, float), fminf(float, float);
-double exp(double), sqrt(double), pow(double, double);
+double exp(double), sqrt(double), pow(double, double), floor(double);
 #define N 40
 #define KERNEL(name) void name(const float *restrict x, float *restrict y)
 #define EACH for (int i = 0; i < N; i++)
@@ -22,6 +22,7 @@ KERNEL(interleave) { for (int i = 0; i < N / 2; i++) y[2 * i] = x[i], y[2 * i + 
 KERNEL(pad) { EACH y[i] = i % 10 >= 1 && i % 10 < 9 ? x[i / 10 * 8 + i % 10 - 1] : 0; }
 KERNEL(literals) { EACH y[i] = (x[i] * 0.1 - 0.3) / sqrt(x[i + N] * x[i + N] + 1e-5); }
 KERNEL(logistic) { EACH y[i] = 1.0 / (1.0 + exp(-x[i])) + pow(2.5, x[i + 1]); }
+KERNEL(steps) { EACH y[i] = floor(x[i] * 3.1); }
 KERNEL(slope) { EACH y[i] = x[i] < 0 ? x[i] * 0.01 : x[i]; }
 
 KERNEL(mean) {

@@ -34,7 +34,8 @@ _BARE: dict[str, tuple[Handler, Flow]] = {
     **dict.fromkeys(("ret", "retaa", "retab"), (lambda m, i: None, Flow.RETURN)),
     **dict.fromkeys(("brk", "udf"), (core.trap, Flow.RETURN)),
 }
-_WIDE_INTEGERS = re.compile(r"fcm(eq|[gl])|fac|fcvt.[su] [^wx]|.cvtf \S+ [^wx]")  # in 64-bit lanes, beside doubles
+_MASKS = re.compile(r"fcm(eq|[gl])|fac")  # those of 64-bit lanes are not modelled
+_INTEGER_OPERAND = {**{f"fcvt{mode}{sign}": 0 for mode in "nampz" for sign in "su"}, "scvtf": 1, "ucvtf": 1}
 WINDOW = 1024  # bytes decoded at once
 
 
@@ -55,7 +56,8 @@ def _instruction(address: int, size: int, mnemonic: str, text: str) -> Instructi
         if mnemonic.startswith("ldr") and isinstance(operands[-1], Immediate):  # a literal
             operands = (operands[0], Address(operands[1]))
         if mnemonic in FLOAT:
-            operands = as_floats(operands, allows_doubles=not _WIDE_INTEGERS.match(f"{mnemonic} {text}"))
+            floats = as_floats(operands, allows_doubles=not _MASKS.match(mnemonic))
+            operands = tuple([operands[n] if n == _INTEGER_OPERAND.get(mnemonic) else x for n, x in enumerate(floats)])
         instruction = Instruction(address, address + size, mnemonic, operands, _handler(mnemonic, operands))
     except (KeyError, ValueError, AttributeError):
         return Instruction.unknown(address, f"{mnemonic} {text}")

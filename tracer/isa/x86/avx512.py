@@ -7,7 +7,7 @@ from collections.abc import Callable
 from btdsec.tracer.isa import conditions
 from btdsec.tracer.isa.base import Handler, Instruction
 from btdsec.tracer.isa.lanes import LaneWords, groups, mask, pack, split
-from btdsec.tracer.isa.x86 import shuffles, vector
+from btdsec.tracer.isa.x86 import doubles, shuffles, vector
 from btdsec.tracer.isa.x86.forms import binary, put, unary
 from btdsec.tracer.isa.x86.shuffles import WIDTHS, permuted
 from btdsec.tracer.symbolic.machine import Machine
@@ -118,6 +118,7 @@ _PACKED: dict[str, Handler] = {
         for name, older in {"rcp14": "rcp", "rsqrt14": "rsqrt", "rndscale": "round"}.items()
         for s in ("ps", "ss")
     },
+    **{f"rndscale{s}": doubles.HANDLERS[f"round{s}"] for s in ("pd", "sd")},
     **dict.fromkeys(("pternlogd", "pternlogq"), _ternary),
     **{
         f"perm{kind}2{s}": _permute_two(bits, indices=int(kind == "t"))

@@ -11,6 +11,7 @@ from btdsec.tracer.isa.base import Handler, Instruction
 from btdsec.tracer.isa.doubles import difference, narrowed, widened
 from btdsec.tracer.isa.lanes import LaneWords, groups
 from btdsec.tracer.isa.x86.forms import binary, put, sources, unary
+from btdsec.tracer.isa.x86.vector import CONVERSIONS, rounded
 from btdsec.tracer.symbolic.machine import Machine
 from btdsec.tracer.symbolic.values import Node, Value, sext
 
@@ -45,6 +46,14 @@ def _from_integer(m: Machine, i: Instruction) -> None:
     put(m, i, widened([Node("itof", sext(source.read(m), source.bits))]) + rest.words(m)[2:])
 
 
+def _to_integer(lane: Callable[[Value], Value]) -> Handler:
+    return lambda m, i: i.operands[0].write(m, lane(narrowed(i.operands[1].words(m, 2))[0]))
+
+
+def _to_integers(lane: Callable[[Value], Value]) -> Handler:
+    return unary(lambda a: [*map(lane, narrowed(a)), *[0, 0] * (len(a) == 4)])
+
+
 def _compare(m: Machine, i: Instruction) -> None:
     m.set_flags(conditions.of_floats(*[narrowed(operand.words(m, 2))[0] for operand in i.operands]))
 
@@ -65,5 +74,9 @@ HANDLERS: dict[str, Handler] = {
     "cvtdq2pd": _widen(lambda x: Node("itof", sext(x, 32))),
     "cvtpd2ps": unary(lambda a: narrowed(a) + [0, 0] * (len(a) == 4)),
     "cvtsi2sd": _from_integer,
+    **{f"{name}sd2si": _to_integer(lane) for name, lane in CONVERSIONS.items()},
+    **{f"{name}pd2dq": _to_integers(lane) for name, lane in CONVERSIONS.items()},
+    "roundsd": binary(lambda a, b, mode: widened([rounded(narrowed(b[:2])[0], mode)]) + a[2:]),
+    "roundpd": unary(lambda a, mode: widened([rounded(x, mode) for x in narrowed(a)])),
     **dict.fromkeys(("comisd", "ucomisd"), _compare),
 }

@@ -114,6 +114,10 @@ def _accumulated_dot(bits: int, extend: Callable[[Value, int], Value]) -> Handle
     return execute
 
 
+def rounded(x: Value, mode: int) -> Value:
+    return Node(("rint", "floor", "ceil", "trunc")[0 if mode & 4 else mode & 3], x)
+
+
 def _rounded_high(a: LaneWords, b: LaneWords) -> LaneWords:
     return pack([apply("sar", add(product, 1 << 14), 15) for product in lanes.dot(a, b, 16, 1, sext, sext)], 16)
 
@@ -190,7 +194,7 @@ _PREDICATES = """eq lt le unord neq nlt nle ord eq_uq nge ngt false neq_oq ge gt
 nlt_uq nle_uq ord_s eq_us nge_uq ngt_uq false_os neq_os ge_oq gt_oq true_us"""
 _ORDERS = ("132", "213", "231")
 _BY_LANE = {"mull": "mul", "sllv": "shl", "srlv": "shr", "srav": "sar"}
-_CONVERSIONS: dict[str, X86Lane] = {"cvtt": partial(Node, "ftoi"), "cvt": lambda x: Node("ftoi", Node("rint", x))}
+CONVERSIONS: dict[str, X86Lane] = {"cvtt": partial(Node, "ftoi"), "cvt": lambda x: Node("ftoi", Node("rint", x))}
 _TABLES: list[dict[str, Handler]] = [
     *[_floats(name, partial(Node, f"f{name}")) for name in ("add", "sub", "mul", "div", "max", "min")],
     *[_floats(f"cmp{name}", _predicate(name)) for name in _PREDICATES.split()],
@@ -198,7 +202,7 @@ _TABLES: list[dict[str, Handler]] = [
     # The estimates are taken for exact. The Newton steps that follow them then change nothing.
     _function("rcp", lambda x: Node("fdiv", ONE, x)),
     _function("rsqrt", lambda x: Node("fdiv", ONE, Node("sqrt", x))),
-    _function("round", lambda x, imm: Node(("rint", "floor", "ceil", "trunc")[0 if imm & 4 else imm & 3], x)),
+    _function("round", rounded),
 ]
 HANDLERS: dict[str, Handler] = {
     **{name: handler for table in _TABLES for name, handler in table.items()},
@@ -216,8 +220,8 @@ HANDLERS: dict[str, Handler] = {
     **dict.fromkeys(("comiss", "ucomiss"), _compare),
     "cvtsi2ss": from_integer(sext),
     "cvtdq2ps": unary(_each(lambda x: Node("itof", sext(x, 32)))),
-    **{f"{name}ss2si": _to_integer(lane) for name, lane in _CONVERSIONS.items()},
-    **{f"{name}ps2dq": unary(_each(lane)) for name, lane in _CONVERSIONS.items()},
+    **{f"{name}ss2si": _to_integer(lane) for name, lane in CONVERSIONS.items()},
+    **{f"{name}ps2dq": unary(_each(lane)) for name, lane in CONVERSIONS.items()},
     **{name: binary(_each(partial(bitwise, op))) for op in ("and", "or") for name in (f"{op}ps", f"{op}pd", f"p{op}")},
     **dict.fromkeys(("xorps", "xorpd", "pxor"), _same_or(0, binary(_each(partial(bitwise, "xor"))))),
     **dict.fromkeys(

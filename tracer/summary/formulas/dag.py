@@ -68,6 +68,7 @@ class Dag:
         self.payload = np.where(leaf, args[0], 0)  # a constant's bits, or a read's address
         self.origin = np.where(code == CONSTANT, args[1], 0) - 1  # where in memory a constant was read
         self.size = np.where(code == READ, args[1], 0).astype(np.int8)  # of a read
+        self._is_level = np.zeros(len(code), bool)  # a constant that was made from an integer
         reads = np.flatnonzero(code == READ)
         sizes = args[1, reads]
         for size in np.flatnonzero(np.bincount(sizes)):
@@ -145,6 +146,7 @@ class Dag:
                 np.append(self.origin, [-1] * count),
             )
             self.payload, self.size = np.pad(self.payload, (0, count)), np.pad(self.size, (0, count))
+            self._is_level = np.pad(self._is_level, (0, count))
             self.args = np.pad(self.args, ((0, 0), (0, count)))
             self.args[0, start:] = operands
         return np.arange(start, start + count)
@@ -152,7 +154,11 @@ class Dag:
     def _compute(self, kind: int, rows: np.ndarray) -> None:
         columns = [column[rows] for column in self.args if column[rows[0]]]
         operands = [self.payload[column] for column in columns]
-        self.origin[rows] = reduce(np.maximum, [self.origin[column] for column in columns])
+        origins = [self.origin[column] for column in columns]
+        self.origin[rows] = reduce(np.maximum, origins)
+        if NAMES[kind] in ("fsub", "fmul"):  # (level - zero point) * scale lies where the level does
+            self.origin[rows] = np.select([self._is_level[column] for column in columns], origins, self.origin[rows])
+        self._is_level[rows] = (NAMES[kind] == "itof") | reduce(np.logical_or, [self._is_level[c] for c in columns])
         self.args[:, rows] = 0
         if kind == GATHER:
             self.code[rows], self.payload[rows] = READ, operands[0] & self._constants.mask
