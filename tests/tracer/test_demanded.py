@@ -25,3 +25,17 @@ def test_the_used_bits_of_a_recurrence(step, bits, is_closed):
     assert (used is not whole) == is_closed
     expected, got = (numeric.evaluate(value, {index: np.arange(7)}) & (1 << bits) - 1 for value in (whole, used))
     np.testing.assert_array_equal(got, expected)
+
+
+def test_a_glance_gives_up_on_nested_tables(monkeypatch):
+    def nested(start, depth):
+        counter, register = variable("bound"), variable("bound")
+        step = apply("xor", nested(register, depth - 1) if depth else add(counter, register, 3), counter)
+        return rebuilt("recurrence", [5, rebuilt("system", [None, counter, register, start, step])])
+
+    monkeypatch.setattr(numeric, "GLANCE", 20)
+    found = []
+    for depth in (0, 2):
+        with numeric.glance():
+            found.append(nested(1, depth))
+    assert found == [nested(1, 0)] and isinstance(nested(1, 2), int)

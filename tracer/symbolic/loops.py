@@ -94,9 +94,10 @@ class Loop:
         if outermost._tracing:  # a search evaluates other values, whose own searches would lead back here
             return None
         outermost._tracing = True
-        copied = restored(value, self.nest)
-        outermost._tracing = False
-        return copied
+        try:
+            return restored(value, self.nest)
+        finally:
+            outermost._tracing = False
 
     def at_exit(self, value: Value) -> Value | None:
         if (copied := self._restored(value)) is not None:

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -22,6 +23,7 @@ NEVER = -1  # the last iteration of a loop that was not seen to end
 MAX_SEARCH = 1 << 24  # iterations tried, over all contexts, to find where a loop without a closed form ends
 MAX_STEPS = 1 << 15  # of a recurrence without a closed form
 REMEMBERED = 1 << 14  # contexts; the results for more at once are not looked up one by one
+GLANCE = 1000  # tables
 MAX_SECONDS = 120  # of one summary or query; nested loops without closed forms can take exponential time
 deadline: ContextVar[float] = ContextVar("deadline", default=math.inf)  # in this thread's processor time
 
@@ -42,6 +44,22 @@ class Patience:
 
 
 patience: ContextVar[Patience] = ContextVar("patience")
+_allowance: ContextVar[Iterator[int] | None] = ContextVar("allowance", default=None)
+
+
+class _TooDearError(Exception):
+    """A glance has used up its tables."""
+
+
+@contextmanager
+def glance() -> Iterator[None]:
+    """Leaves its block once that has made many tables. It is for a value that is most likely junk, and never used."""
+    token = _allowance.set(iter(range(GLANCE, 0, -1)))
+    try:
+        with suppress(_TooDearError):
+            yield
+    finally:
+        _allowance.reset(token)
 
 
 def evaluate(value: Value, env: Environment) -> Any:
@@ -65,6 +83,8 @@ def _contexts(variables: frozenset[Node], env: Environment) -> tuple[Environment
     """The distinct values of some variables, which of them each position has, and how many there are."""
     if time.thread_time() > deadline.get():
         raise LimitError(f"its irregular loops take more than the limit of {MAX_SECONDS} s to tabulate")
+    if (allowance := _allowance.get()) and not next(allowance, 0):
+        raise _TooDearError
     if not variables:
         return {}, np.zeros((), int), 1
     columns = np.broadcast_arrays(*[env[variable] for variable in variables])

@@ -76,7 +76,9 @@ def _by_value(reduction: Reduction, sharing: Sharing, cover: list[np.ndarray]) -
             taps = reduction.at(points[start : start + step])
             weights[start : start + step, used] = sharing.values(taps)[:, used]
             origins[start + taps.owner, sharing.column(taps)] = taps.origin
-    return constant(weights, stored=(Stored(WeightAddresses.of(origins)),) if origins.min() >= 0 else ())
+    # With fewer addresses than values, those are of a zero point or a scale that went into the weights.
+    is_located = origins.min() >= 0 and len(distinct(origins[0])) >= len(distinct(weights[0]))
+    return constant(weights, stored=(Stored(WeightAddresses.of(origins)),) if is_located else ())
 
 
 def _by_address(

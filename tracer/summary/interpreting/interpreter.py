@@ -13,6 +13,7 @@ from btdsec.tracer.isa.base import Flow, Instruction, InstructionSet
 from btdsec.tracer.program import Frame, Image
 from btdsec.tracer.summary.interpreting import gathers, library
 from btdsec.tracer.summary.interpreting.flow import Block, Cycle, structure
+from btdsec.tracer.symbolic import numeric
 from btdsec.tracer.symbolic.guards import Guard, as_value
 from btdsec.tracer.symbolic.loops import Loop, Resolver, State
 from btdsec.tracer.symbolic.machine import Machine
@@ -273,7 +274,9 @@ class Interpreter:
                 return False
         elif type(location) is int and self.isa.address_bits == 64 and not isinstance(low, int):
             return False
-        number = integer(value)
+        number = None
+        with numeric.glance():  # a register that nested loops set on some paths may take seconds to work out
+            number = integer(value)
         is_whole = type(location) is not int or self.isa.address_bits == 32
         return isinstance(number, int) and (
             number in self.machine.memory.sizes or (is_whole and self._is_address(number))
