@@ -8,11 +8,11 @@ import os
 import numpy as np
 
 PEEK, POKE, CONTINUE, SINGLE_STEP, GET_REGISTERS, SET_REGISTERS = 1, 4, 7, 9, 12, 13
-GET_SET, SET_SET, SEIZE, INTERRUPT, VECTOR_STATE = 0x4204, 0x4205, 0x4206, 0x4207, 0x202
+GET_SET, SET_SET, SEIZE, INTERRUPT, PEEK_SIGNALS, VECTOR_STATE = 0x4204, 0x4205, 0x4206, 0x4207, 0x4209, 0x202
 EVENT_EXEC, EVENT_SECCOMP, EVENT_STOP = 4, 7, 128
 OPTIONS = 0x8 | 0x10 | 0x80 | 0x10_0000  # follow threads, report execve and seccomp, and kill if the tracer ends
 OWN_TRACEES = 0x4000_0000 | 0x2000_0000  # __WALL | __WNOTHREAD: other threads' children are left alone
-MAX_VECTORS = 1024
+MAX_VECTORS, MAX_SIGNALS = 1024, 32
 NO_CALL = (1 << 64) - 1
 ARGUMENTS = ("rdi", "rsi", "rdx", "rcx", "r8", "r9")
 CALL_ARGUMENTS = ("rdi", "rsi", "rdx", "r10", "r8", "r9")  # of a system call
@@ -50,6 +50,13 @@ def registers(thread: int) -> Registers:
 
 def set_registers(thread: int, values: Registers) -> None:
     request(SET_REGISTERS, thread, 0, ctypes.addressof(values))
+
+
+def raised_signals(thread: int) -> list[int]:
+    """The signals that the kernel has raised in a stopped thread, and that the thread has yet to report."""
+    queue, wanted = np.zeros((MAX_SIGNALS, 32), np.int32), np.array([0, 0, 0, MAX_SIGNALS], np.int32)
+    request(PEEK_SIGNALS, thread, wanted.ctypes.data, queue.ctypes.data)
+    return [number for number, _, code in queue[:, :3].tolist() if code > 0]
 
 
 def vector_state(thread: int) -> bytes:

@@ -33,6 +33,7 @@ T = TypeVar("T")
 Job = tuple[Future[Any], Callable[[], Any]]
 BREAKPOINT, GATE = 0xCC, bytes.fromhex("0f05cc")  # int3; syscall and int3
 FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGSYS)
+TRAPS = frozenset([*FAULTS, signal.SIGTRAP])
 AT_ENTRY, SYS_OPEN, SYS_CLOSE, SYS_SEEK, SYS_EXIT, SYS_RESTART, SYS_OPENAT = 9, 2, 3, 8, 60, 219, 257
 RED_ZONE = 128
 RESTARTS = {(1 << 64) - code for code in (512, 513, 514, 516)}  # what an interrupted system call returns for now
@@ -112,7 +113,7 @@ class Tracee:
         self._handles: list[int] = []
         self._threads: set[int] = set()
         self._running: set[int] = set()
-        self._breakpoints: set[int] = set()  # all that were ever set: a thread may report one late
+        self._breakpoints: set[int] = set()
         self._frozen: set[int] = set()
         self._started = False
         self.close = weakref.finalize(self, _end, self._jobs, self._handles, self.files, os.getpid())
@@ -191,11 +192,11 @@ class Tracee:
     def run_to(self, addresses: Collection[int], floor: int = 0) -> Stop:
         """Until the main thread comes to one of the addresses, with its stack no deeper than `floor`."""
         thread = self.pid
-        self._breakpoints.update(addresses)
+        self._breakpoints = set(addresses)
         while True:
             if ptrace.registers(thread).rip in addresses:
                 self._alone(thread, ptrace.SINGLE_STEP)
-            saved = {address: ptrace.patch(self.pid, address, BREAKPOINT) for address in set(addresses)}
+            saved = {address: ptrace.patch(self.pid, address, BREAKPOINT) for address in self._breakpoints}
             try:
                 for thread in self._threads:
                     self._resume(thread)
@@ -230,6 +231,10 @@ class Tracee:
             ptrace.set_registers(thread, registers)
             return thread
         if halting and event in (0, ptrace.EVENT_STOP):
+            # An interruption is reported ahead of the thread's own fault or breakpoint, which no checkpoint undoes
+            # and which would strike in a later run. Resumed, the thread reports it before its next instruction.
+            if TRAPS.intersection(ptrace.raised_signals(thread)):
+                self._resume(thread)
             return 0
         if not event and number in FAULTS:
             raise self._fault(number, registers)
