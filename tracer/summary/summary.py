@@ -188,8 +188,7 @@ class Summary:
     def _behind(self, stores: np.ndarray, cuts: np.ndarray | None = None) -> Dependences:
         """The graph of all that these stores depend on. A store of -1 stands for none."""
         with _limited():
-            finals = np.flatnonzero(np.bincount(stores + 1)[1:]).tolist()
-            return Dependences(self.operands, self.memory.mask, finals, cuts)
+            return Dependences(self.operands, self.memory.mask, self.writers.among(stores).tolist(), cuts)
 
     def account_for(self, outputs: Sequence[range]) -> None:
         """Refuse whatever reaches the outputs from neither the file, its set-up nor the call's own input."""

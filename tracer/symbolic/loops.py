@@ -185,6 +185,12 @@ class Loop:
         return interned("recurrence", self.counter, system)
 
 
+def loops_of(*values: Value) -> list[Loop]:
+    """The loops whose counters occur, outermost first."""
+    counters = {variable for value in values for variable in free(value) if variable is not DATA}
+    return sorted([counter.args[0] for counter in counters], key=lambda loop: len(loop.nest))
+
+
 def _sums_products(value: Value) -> bool:
     """Whether it adds up weighted data. That has no closed form, and a search for one would visit every lane."""
     return isinstance(value, Linear) and any(node.op == "mul" and DATA in node.free for node, _ in value.terms)
@@ -225,15 +231,22 @@ def _phis(variables: frozenset[Any]) -> list[Node]:
     return [each for each in variables if each is not DATA and each.op == "phi"]
 
 
+def _kept(value: Value) -> Value:
+    return value
+
+
 class Resolver:
     """Rewrites integers in terms of loop counters alone.
 
-    `sliced` simplifies those that depend on the data, and `settled` the tests that an address depends on.
+    `sliced` simplifies those that depend on the data, `settled` the tests that an address depends on, and `plain`
+    the address itself.
     """
 
-    def __init__(self, address_bits: int, sliced: Simplify = lambda x: x, settled: Simplify = lambda x: x) -> None:
+    def __init__(
+        self, address_bits: int, sliced: Simplify = _kept, settled: Simplify = _kept, plain: Simplify = _kept
+    ) -> None:
         self._bits, self._demanded = address_bits, Demanded()
-        self._sliced, self._settled = sliced, settled
+        self._sliced, self._settled, self._plain = sliced, settled, plain
         self._done: dict[Any, Value] = {}
         self._with_addresses: dict[Node, Value] = {}
 
@@ -269,7 +282,7 @@ class Resolver:
         return found
 
     def address(self, value: Value) -> Value:
-        value = self(value) if self._bits == 64 else truncated(self(value), self._bits)
+        value = self._plain(self(value) if self._bits == 64 else truncated(self(value), self._bits))
         for node, factor in value.terms if isinstance(value, Linear) else ():
             if node.op == "select" and isinstance(outcome := self._settled(node.args[0]), int):
                 return self.address(add(value, sub(node.args[2 - outcome], node), factor))

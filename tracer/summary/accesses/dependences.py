@@ -17,10 +17,11 @@ import numpy as np
 from scipy.sparse import csgraph, csr_array
 
 from btdsec.tracer.arrays import distinct
+from btdsec.tracer.summary.accesses.addresses import split_offset
 from btdsec.tracer.summary.accesses.operands import LOADS, Operands, varies
-from btdsec.tracer.summary.accesses.reaching_stores import WORD, split_offset
-from btdsec.tracer.summary.accesses.schedule import holds, loops_of
-from btdsec.tracer.symbolic.loops import Loop
+from btdsec.tracer.summary.accesses.reaching_stores import WORD
+from btdsec.tracer.summary.accesses.schedule import holds
+from btdsec.tracer.symbolic.loops import Loop, loops_of
 from btdsec.tracer.symbolic.memory import table_behind
 from btdsec.tracer.symbolic.numeric import evaluate
 from btdsec.tracer.symbolic.values import DATA, Node, Value, free
@@ -97,7 +98,7 @@ class Dependences:
         spans = [access.span for access in self._accesses.values() if not len(access.stores)]
         for table in self._tables:
             base, offset = split_offset(self.schedule.resolve.address(table.args[0]))
-            low, high = self.schedule.bounds(base)
+            low, high = self.schedule.addresses.bounds(base)
             spans.append(range(start := low + offset & self._mask, start + high - low + table.args[2]))
         return spans
 
@@ -189,6 +190,8 @@ class Dependences:
     def _is_nonlinear(self, value: Any) -> bool:
         if type(value) is not Node or value.op in ("phi", "exit", "iteration", "mul", "zext", "sext"):
             return False
+        if value.op == "bitwise":  # on counters, it makes a vector of addresses
+            return DATA in free(self.schedule.resolve(value))
         return value.op not in ("choice", "select") or DATA in free(self.schedule.resolve(value.args[0]))
 
     def _note_load(self, load: Node, vertex: int) -> Access | None:
@@ -216,7 +219,7 @@ class Dependences:
         """Find the span of each access, and the stores that it may see."""
         writers, (lows, highs), straight = self.writers, self.writers.extents, []
         for access in accesses:
-            (low, high), first = self.schedule.bounds(access.base), min(access.offsets)
+            (low, high), first = self.schedule.addresses.bounds(access.base), min(access.offsets)
             width = max(access.offsets) - first + max([load.args[2] for load in access.loads])
             access.span = range(start := low + first & self._mask, start + high - low + width)
             if access.nest is None:

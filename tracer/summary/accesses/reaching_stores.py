@@ -12,11 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from btdsec.tracer.errors import LimitError, UnsupportedError
-from btdsec.tracer.summary.accesses.schedule import Schedule, holds, loops_of
-from btdsec.tracer.symbolic.loops import Loop
+from btdsec.tracer.summary.accesses.addresses import split_offset
+from btdsec.tracer.summary.accesses.schedule import Schedule, holds
+from btdsec.tracer.symbolic.loops import Loop, loops_of
 from btdsec.tracer.symbolic.memory import Store
 from btdsec.tracer.symbolic.numeric import Environment, evaluate
-from btdsec.tracer.symbolic.values import DATA, Linear, Node, Value, free
+from btdsec.tracer.symbolic.values import DATA, Node, Value, free
 from btdsec.tracer.symbolic.words import choice
 
 Key = tuple[Loop | None, Value, tuple[Value, ...]]  # a loop, the varying part of an address, and conditions
@@ -24,12 +25,6 @@ WORD = 4  # bytes. No access is wider: the machine splits those that are
 MAX_RETREATS = 1 << 28  # executions of stores that one search skips because their guard was false
 MAX_MARKING = 4096  # members of a family that mark their addresses one after another
 BATCH = 1 << 18  # of those, how many are tried at once
-
-
-def split_offset(address: Value) -> tuple[Value, int]:
-    if isinstance(address, Linear):
-        return Linear(address.terms, 0), address.const
-    return (0, address) if isinstance(address, int) else (Linear(frozenset([(address, 1)]), 0), 0)
 
 
 def ranges(starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -191,6 +186,12 @@ class ReachingStores:
                 highs[family.members] = family.span[1] - family.offsets.max() + family.offsets + family.size
         return extents
 
+    def among(self, stores: np.ndarray) -> np.ndarray:
+        """The ascending positions that occur in a result of `find`, without the -1."""
+        occurs = np.zeros(len(self.stores) + 1, bool)
+        occurs[stores] = True
+        return np.flatnonzero(occurs[:-1])
+
     def is_tracked(self, position: int) -> bool:
         """Whether a store was aligned, at an address then constant. In a loop that runs once, it may not have been."""
         store = self.stores[position]
@@ -268,8 +269,9 @@ class ReachingStores:
         start, count, shift = int(addresses[0]), int(addresses[-1] - addresses[0]) // size + 1, size.bit_length() - 1
         near = (self._spans[:, 0] < start + size * count) & (self._spans[:, 1] >= start) & (self._beginnings < until)
         store, time = np.full(count + 1, -1), np.full(count + 1, -1)  # the last is for all that lies outside
+        marks, settled = 0, -1
         for family in (self.families[index] for index in np.flatnonzero(near)[::-1].tolist()):
-            if family.end <= time[:-1].min():
+            if family.end <= settled:
                 continue
             is_plain = (size == 1 or (family.is_aligned and not start % size)) and family.guarded is None
             if not is_plain or family.end >= until or len(family.members) > MAX_MARKING:
@@ -282,7 +284,9 @@ class ReachingStores:
                     elements[(elements < 0) | (elements >= count)] = count
                     np.maximum.at(time, elements, times)
                     store[elements[time[elements] == times]] = member
-        elements = (addresses - start) >> shift
+                    marks += len(elements)
+            settled = time[:-1].min() if marks >= count else -1
+        elements = slice(count) if len(addresses) == count else (addresses - start) >> shift
         return store[elements], time[elements]
 
     def starts(self, family: Family, stores: np.ndarray, env: Environment) -> np.ndarray:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
-from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
 from itertools import accumulate
@@ -13,23 +12,18 @@ import numpy as np
 
 from btdsec.tracer.arrays import distinct
 from btdsec.tracer.errors import LimitError, UnsupportedError
+from btdsec.tracer.summary.accesses.addresses import Addresses
 from btdsec.tracer.summary.interpreting.interpreter import Interpreter
 from btdsec.tracer.symbolic.guards import Guard, as_value
-from btdsec.tracer.symbolic.loops import Loop, Resolver
+from btdsec.tracer.symbolic.loops import Loop, Resolver, loops_of
 from btdsec.tracer.symbolic.memory import Site
 from btdsec.tracer.symbolic.numeric import NEVER, Environment, evaluate
 from btdsec.tracer.symbolic.slices import Slices
-from btdsec.tracer.symbolic.values import DATA, Linear, Node, Value, apply, free, negation
+from btdsec.tracer.symbolic.values import DATA, Value, apply, free, negation
 
 MAX_GRID = 1 << 28  # iterations that one address or guard may depend on
 MAX_SETTLED = 1 << 18  # the same, for a test to be tried in all of them
 MAX_MASKED = 1 << 12  # the same, for the mask of a lane
-
-
-def loops_of(*values: Value) -> list[Loop]:
-    """The loops whose counters occur, outermost first."""
-    counters = {variable for value in values for variable in free(value) if variable is not DATA}
-    return sorted([counter.args[0] for counter in counters], key=lambda loop: len(loop.nest))
 
 
 def holds(conditions: Iterable[Value], env: Environment, shape: tuple[int, ...]) -> np.ndarray:
@@ -46,13 +40,12 @@ class Schedule:
         machine = interpreter.machine
         self._where, self._guards = interpreter.where, machine.guards
         self._load_guards = {load.args[1].tick: guard for load, guard in machine.loads}
-        self.slices = Slices()
-        self.resolve = Resolver(machine.memory.address_bits, self.slices, self.settled)
+        self.trips: dict[Loop, int] = {}
+        self.slices, self.addresses = Slices(), Addresses(self.trips, self.grid)
+        self.resolve = Resolver(machine.memory.address_bits, self.slices, self.settled, self.addresses.plain)
         self._settled: dict[Value, Value] = {}
         self._outcomes: dict[Value, tuple[list[Loop], np.ndarray]] = {}
-        self._bounds: dict[Value, tuple[int, int]] = {}
         self._grids: dict[tuple[Loop, ...], tuple[Environment, tuple[int, ...]]] = {}
-        self.trips: dict[Loop, int] = {}
         self.period: dict[Loop, int] = {}
         self._conditions: dict[tuple[Loop | None, Guard], tuple[Value, ...]] = {}
         for loop in machine.loops:
@@ -92,19 +85,6 @@ class Schedule:
             where = self._where(loops[-1].address)
             raise LimitError(f"the loop at {where} covers more than the limit of {MAX_GRID:,} elements of memory")
         return dict(zip([loop.counter for loop in loops], np.indices(shape, sparse=True), strict=True)), shape
-
-    def bounds(self, base: Value) -> tuple[int, int]:
-        """The least and the greatest value of an expression in counters. Terms without a shared one add up."""
-        if base not in self._bounds:
-            groups: defaultdict[frozenset, list[tuple[Node, int]]] = defaultdict(list)
-            terms = base.terms if isinstance(base, Linear) else ()
-            tangled = frozenset().union(*[node.free for node, _ in terms if node.op != "counter"])
-            for node, factor in terms:
-                groups[tangled if node.free & tangled else node.free].append((node, factor))
-            parts = [Linear(frozenset(group), 0) for group in groups.values()]
-            values = [np.asarray(evaluate(part, self.grid(loops_of(part))[0])) for part in parts]
-            self._bounds[base] = sum(int(value.min()) for value in values), sum(int(value.max()) for value in values)
-        return self._bounds[base]
 
     def sample(self, loop: Loop | None, conditions: tuple[Value, ...], count: int) -> Environment:
         """Up to `count` iterations in which the conditions hold. First and last ones are drawn most often."""

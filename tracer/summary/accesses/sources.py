@@ -14,9 +14,8 @@ from btdsec.tracer.memory import Spans
 from btdsec.tracer.summary.accesses.copy_propagation import CopyPropagation
 from btdsec.tracer.summary.accesses.operands import LOADS, varies
 from btdsec.tracer.summary.accesses.reaching_stores import WORD, Family, ReachingStores
-from btdsec.tracer.summary.accesses.schedule import loops_of
 from btdsec.tracer.symbolic.arithmetic import COMPARISONS, INTEGER, REAL
-from btdsec.tracer.symbolic.loops import Loop
+from btdsec.tracer.symbolic.loops import Loop, loops_of
 from btdsec.tracer.symbolic.memory import Site
 from btdsec.tracer.symbolic.numeric import Environment, evaluate
 from btdsec.tracer.symbolic.values import DATA, Linear, Node, Value, free

@@ -22,9 +22,9 @@ from btdsec.tracer.errors import LimitError
 from btdsec.tracer.program import Segment
 from btdsec.tracer.summary.accesses.dependences import LINEAR, Access, Dependences
 from btdsec.tracer.summary.accesses.operands import varies
-from btdsec.tracer.summary.accesses.schedule import holds, loops_of
+from btdsec.tracer.summary.accesses.schedule import holds
 from btdsec.tracer.summary.audit.fixpoint import Fixpoint
-from btdsec.tracer.symbolic.loops import Loop
+from btdsec.tracer.symbolic.loops import Loop, loops_of
 from btdsec.tracer.symbolic.memory import Memory
 from btdsec.tracer.symbolic.numeric import evaluate
 from btdsec.tracer.symbolic.values import DATA, Node, Value, free
@@ -233,9 +233,11 @@ class Variants:
 
     def _written(self, stores: np.ndarray, times: np.ndarray, *, cut: bool = True) -> Any:
         """The variants of what these executions of stores wrote. A store of -1 stands for none."""
-        present = np.flatnonzero(np.bincount(stores.ravel() + 1)[1:])
+        present = self._writers.among(stores)
         present = present[self._marked[present] & ~(self._cuts[present] & cut)].tolist()
         found = {position: self._store(position) for position in present}
+        if all(type(variants) is int and not variants for variants in found.values()):
+            return 0
         table = np.zeros(len(self._cuts) + 1, int)
         table[present] = [variants if type(variants) is int else 0 for variants in found.values()]
         result = table[stores]
