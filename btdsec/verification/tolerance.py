@@ -11,7 +11,7 @@ like a random walk, so code that computes in it is allowed 2^-11 sqrt(n) times a
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -71,13 +71,15 @@ def compare(
         expected, actual, signal = expected[kept], actual[kept], signal[kept]
     if not expected.size:
         return Difference(name, 0, 0, True, 0)
-    error, signal, size = np.abs(actual - expected), np.abs(signal), np.abs(expected)
+    error, signal = np.abs(actual - expected), np.abs(signal)
     scale = signal + np.float32(signal.mean(dtype=np.float64) + _FLOOR)
-    usual = max(size.mean(dtype=np.float64), summed)
+    found = Difference(name, float(error.max()), float((error / scale).max()), True, expected.size)
+    if found.relative <= TOLERANCE:
+        return found
+    usual = max((size := np.abs(expected)).mean(dtype=np.float64), summed)
     excess = float((error - TOLERANCE * scale - rounding * (size + np.float32(usual))).max())
     passed = excess <= _FLOOR or excess <= _JITTER_MARGIN * noise()
-    relative, excused = float((error / scale).max()), passed and excess > _FLOOR
-    return Difference(name, float(error.max()), relative, passed, expected.size, excused=excused)
+    return replace(found, passed=passed, excused=passed and excess > _FLOOR)
 
 
 def sensitivity(function: ArrayFunction, inputs: Sequence[np.ndarray], output: int) -> float:
