@@ -99,7 +99,7 @@ class Calls:
     def _adopted(self, call: Call, answer: Answer | None) -> Identified:
         """A worker's kernel if its guess was right, and otherwise one that is raised here."""
         inputs = self._inputs(call)
-        layouts = [Layout(*map(tuple, fields)) for fields in answer[0]["layouts"]] if answer else []
+        layouts = [*map(Layout.of, answer[0]["layouts"])] if answer else []
         if answer is None or layouts[: len(inputs)] != [placed.layout for placed in inputs]:
             return self._summarised(call, inputs)
         facts, blobs = answer

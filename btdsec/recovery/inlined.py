@@ -71,7 +71,8 @@ class Stages:
             kernel = identify(self._whole(self._failure, regions))
             return Raised(Graph(tuple(sources), tuple(placed.tensor for placed in kernel.outputs)), (kernel,))
         tensors, kernels, compared = StageTensors(self._summary, regions, self._effort), [], set[float]()
-        ahead = StagesAhead(tensors.copy(), self._stages, self._ports, self._program.image)
+        guessed = StageTensors(self._summary, regions, self._effort)
+        ahead = StagesAhead(guessed, self._stages, self._ports, self._program.image)
         with closing(Workers([[number] for number in range(len(self._stages))], ahead.answer)) as workers:
             for number, (stage, port) in enumerate(zip(self._stages, self._ports, strict=True)):
                 known = ahead.adopted(workers.take(number), tensors)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from functools import partial
 from typing import NamedTuple
 
@@ -53,11 +52,6 @@ class StageTensors:
     def __init__(self, summary: Summary, inputs: list[Region], effort: Effort) -> None:
         self._summary, self._effort, self.regions = summary, effort, [*inputs]
         self._aliases = np.zeros(len(summary.writers.stores), np.int64)
-
-    def copy(self) -> StageTensors:
-        other = copy.copy(self)
-        other.regions, other._aliases = [*self.regions], self._aliases.copy()
-        return other
 
     def add(self, number: int, stage: Stage, placed: Placed) -> None:
         self._aliases[stage.stores] = alias = (number + 1) * ALIASES

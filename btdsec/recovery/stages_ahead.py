@@ -28,10 +28,6 @@ from btdsec.tracer.program import Buffer, Image, View
 from btdsec.tracer.summary.accesses.stages import Stage
 
 
-def _layout(fields: Sequence[Sequence[int]]) -> Layout:
-    return Layout(*map(tuple, fields))
-
-
 def _premises(regions: Sequence[Region], read: Sequence[int]) -> str:
     """All that raising a stage takes from the earlier ones: their places and types, and the layouts that it reads."""
     layouts = [(astuple(regions[n].placed.layout), shapes.is_flat_input(regions[n].placed.tensor)) for n in read]
@@ -84,9 +80,9 @@ class StagesAhead:
         sources = [regions[number].placed.tensor for number in facts["read"]]
         return RaisedStage(
             wire.decoded(facts["rows"], sources, self._shared, blobs)[facts["output"]],
-            _layout(facts["layout"]),
+            Layout.of(facts["layout"]),
             np.dtype(facts["dtype"]),
-            {number: _layout(fields) for number, fields in facts["reread"]},
+            {number: Layout.of(fields) for number, fields in facts["reread"]},
             facts["method"],
             tuple(facts["cases"]),
             set(facts["compared"]),

@@ -17,7 +17,7 @@ from btdsec.tracer.program import Frame, Image, Unknown
 from btdsec.tracer.summary.accesses import origins
 from btdsec.tracer.summary.accesses.copy_propagation import CopyPropagation
 from btdsec.tracer.summary.accesses.dependences import Dependences
-from btdsec.tracer.summary.accesses.operands import LOADS, Operands, varies
+from btdsec.tracer.summary.accesses.operands import Operands, varies
 from btdsec.tracer.summary.accesses.reaching_stores import ReachingStores
 from btdsec.tracer.summary.accesses.schedule import Schedule
 from btdsec.tracer.summary.accesses.sources import Dataflow
@@ -37,7 +37,7 @@ from btdsec.tracer.symbolic.arithmetic import FLOAT
 from btdsec.tracer.symbolic.loops import Resolver
 from btdsec.tracer.symbolic.memory import ENTRY_STACK, Memory
 from btdsec.tracer.symbolic.substitution import substitute
-from btdsec.tracer.symbolic.values import DATA, Node, free, integer, parts
+from btdsec.tracer.symbolic.values import DATA, LOADS, Node, free, integer, parts
 
 MAX_PASSES = 8  # each may open a path that shows more state
 STACK_ARGUMENTS = range(ENTRY_STACK, ENTRY_STACK + 0x100)

@@ -15,6 +15,7 @@ from weakref import ref
 from btdsec.tracer.symbolic.arithmetic import COMPARISONS, compute
 
 DATA = "data"  # among the free variables of whatever depends on floats or on the contents of a tensor
+LOADS = ("load", "fetch")  # a raw load, and its reading as an integer
 _ONLY_DATA: frozenset[Any] = frozenset([DATA])
 _NONE: frozenset[Any] = frozenset()
 _HALF = 1 << 63
@@ -129,20 +130,20 @@ def truncated(value: Value, bits: int) -> Value:
     """Something simpler with the same low bits."""
     value = integer(value)
     if isinstance(value, int):
-        return _low_signed(value, bits)
+        return as_signed(value, bits)
     if isinstance(value, Node) and bits > 1:
         return value.args[0] if value.op in ("zext", "sext") and value.args[1] >= bits else value
     terms, const = parts(value)
     if all(node.op not in ("zext", "sext") and abs(factor) < 1 << (bits - 1) for node, factor in terms.items()):
-        return value if abs(const) < 1 << (bits - 1) else linear(terms, _low_signed(const, bits))
-    result: Value = _low_signed(const, bits)
+        return value if abs(const) < 1 << (bits - 1) else linear(terms, as_signed(const, bits))
+    result: Value = as_signed(const, bits)
     for node, factor in terms.items():
         widened = node.op in ("zext", "sext") and node.args[1] >= bits
-        result = add(result, node.args[0] if widened else node, _low_signed(factor, bits))
+        result = add(result, node.args[0] if widened else node, as_signed(factor, bits))
     return result
 
 
-def _low_signed(number: int, bits: int) -> int:
+def as_signed(number: int, bits: int) -> int:
     half = 1 << (bits - 1)
     return ((number + half) & (2 * half - 1)) - half
 
@@ -161,7 +162,7 @@ def sext(value: Value, bits: int) -> Value:
         return integer(value)
     value = truncated(value, bits)
     if isinstance(value, int):
-        return _low_signed(value, bits)
+        return as_signed(value, bits)
     is_inside = _is_clip(value) and -1 << bits - 1 <= value.args[1] and value.args[2] < 1 << bits - 1
     return value if is_inside or _fits(value, bits - 1) else interned("sext", value, bits)
 

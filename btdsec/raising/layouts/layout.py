@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,6 +26,11 @@ class Layout:
     @staticmethod
     def channels_last(shape: Shape) -> Layout:
         return Layout(shape, (*shape[1:], shape[0]), (2, 0, 1))
+
+    @staticmethod
+    def of(fields: Sequence[Sequence[int]]) -> Layout:
+        """The inverse of `astuple`, also once JSON has made lists of the tuples."""
+        return Layout(*map(tuple, fields))
 
     @property
     def size(self) -> int:

@@ -49,8 +49,8 @@ def _is_fitted(formula: Formula) -> bool:
 
 
 class Elements:
-    def __init__(self, query: Query, long_sum: float = LONG_SUM, make: Formulas | None = None) -> None:
-        self._query, self._long_sum, self._make = query, long_sum, make or Formulas(())
+    def __init__(self, query: Query, long_sum: float, make: Formulas) -> None:
+        self._query, self._long_sum, self._make = query, long_sum, make
         self._deep: dict[int, Formula] = {}
         self._shallow: dict[int, Formula] = {}
         self.longest = 0
@@ -99,5 +99,6 @@ class Elements:
             return self.at(layout.offsets(flat(points, layout.shape)).tolist(), deep)
 
         (base,) = fetch(centre(layout.shape)[None], True)
-        thin = is_dear(base) or len(_operands(base)) * max(layout.shape) > DEAR_LINE
+        cost = len(_operands(base))
+        thin = cost > DEAR or cost * max(layout.shape) > DEAR_LINE
         return Sampled.of(layout.shape, fetch, thin=thin)

@@ -99,8 +99,9 @@ def _for_source(current: Layout, found: Sequence[Reads], *, settled: bool) -> li
     few = found[:: 1 + len(found[0].reads) // 400]
     options = list(maps(current.size))
     scored, strictly = (dict(zip(options, row, strict=True)) for row in looseness(options, few).tolist())
+    ragged = cache(lambda layout: raggedness(layout, few))
     for rank, layout in enumerate(sorted(scored, key=scored.__getitem__)):
-        scored[layout] *= 1 + 2 * (raggedness(layout, few) if rank < FINALISTS else 1)
+        scored[layout] *= 1 + 2 * (ragged(layout) if rank < FINALISTS else 1)
     if current in scored and (scored[current] <= 4 * min(scored.values()) or scored[current] == len(found[0].reads)):
         scored[current] = 0
     channels = current.shape[0] if len(current.shape) == 3 else None
@@ -111,7 +112,7 @@ def _for_source(current: Layout, found: Sequence[Reads], *, settled: bool) -> li
     tight = itertools.islice((layout for layout in ranked[:FINALISTS] if fits_tightly(layout, few)), 1)
     # A dilated window lies in a smaller box of a narrower map. Only where it is clipped shows the true width.
     by_edges = sorted(options, key=lambda layout: (strictly[layout], *oddness(layout)))[:FINALISTS]
-    by_edges.sort(key=lambda layout: raggedness(layout, few))
+    by_edges.sort(key=ragged)
     return list(dict.fromkeys([*ranked[:3], current, *other_sides[:3], *tight, *by_edges[:2]]))
 
 

@@ -14,17 +14,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from scipy.sparse import csgraph, csr_array
 
 from btdsec.tracer.arrays import distinct
 from btdsec.tracer.summary.accesses.addresses import split_offset
-from btdsec.tracer.summary.accesses.operands import LOADS, Operands, varies
+from btdsec.tracer.summary.accesses.operands import Operands, varies
+from btdsec.tracer.summary.accesses.reachability import reached
 from btdsec.tracer.summary.accesses.reaching_stores import WORD
 from btdsec.tracer.summary.accesses.schedule import holds
 from btdsec.tracer.symbolic.loops import Loop, loops_of
 from btdsec.tracer.symbolic.memory import table_behind
 from btdsec.tracer.symbolic.numeric import evaluate
-from btdsec.tracer.symbolic.values import DATA, Node, Value, free
+from btdsec.tracer.symbolic.values import DATA, LOADS, Node, Value, free
 
 LINEAR = frozenset(["fadd", "fsub", "fmul", "fneg", "htof", "ftoh"])
 MAX_GUARDED = 1 << 24  # executions of a load whose guard is looked at
@@ -85,13 +85,7 @@ class Dependences:
 
     def reaching(self, vertices: list[int]) -> np.ndarray:
         """Per vertex, whether it may depend on one of these."""
-        size = self._store_count + len(self.vertices)
-        found = np.zeros(size + 1, bool)
-        if vertices:
-            edges = np.array([self._used + [size] * len(vertices), self._users + vertices], np.int64)
-            graph = csr_array((np.ones(edges.shape[1]), tuple(edges)), shape=(size + 1, size + 1))
-            found[csgraph.breadth_first_order(graph, size, return_predecessors=False)] = True
-        return found[:size]
+        return reached(self._store_count + len(self.vertices), self._used, self._users, vertices)
 
     def constants_read(self) -> list[range]:
         """Bounds on the addresses that are read, and that the call never writes."""
@@ -149,16 +143,16 @@ class Dependences:
 
     def _reach(self, finals: list[int]) -> list[int]:
         """The ascending positions of the stores in the graph. Each round follows the last one's loads into memory."""
-        reached, fresh = np.zeros(self._store_count, bool), finals
+        seen, fresh = np.zeros(self._store_count, bool), finals
         while fresh:
-            reached[fresh] = True
+            seen[fresh] = True
             self._link(grown := self._walk(fresh))
             found = np.concatenate([_NO_STORES, *[access.stores for access in grown]])
-            fresh = distinct(found[~reached[found] & ~self.cuts[found]]).tolist()
+            fresh = distinct(found[~seen[found] & ~self.cuts[found]]).tolist()
         for access in self._accesses.values():
             self._used += (stores := access.stores[~self.cuts[access.stores]].tolist())
             self._users += [self.vertices[access]] * len(stores)
-        return np.flatnonzero(reached).tolist()
+        return np.flatnonzero(seen).tolist()
 
     def _walk(self, stores: list[int]) -> list[Access]:
         """Add the values behind these stores. Returns the accesses that have gained loads."""

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from btdsec.tracer.symbolic.arithmetic import INTEGER, OPERATIONS, compute, to_bits
-from btdsec.tracer.symbolic.values import DATA, Linear, Node, Value, apply, free, weighted
+from btdsec.tracer.symbolic.values import DATA, LOADS, Linear, Node, Value, apply, free, weighted
 from btdsec.tracer.symbolic.words import choice
 
 WORD = 0xFFFF_FFFF
 MAX_NODES = 400
-LOADS = ("load", "fetch")
 
 
 class TooLargeError(Exception):

@@ -8,9 +8,8 @@ from btdsec.tracer.summary.accesses.copy_propagation import CopyPropagation
 from btdsec.tracer.summary.accesses.reaching_stores import WORD, ReachingStores
 from btdsec.tracer.symbolic.arithmetic import COMPARISONS, REAL
 from btdsec.tracer.symbolic.memory import table_behind
-from btdsec.tracer.symbolic.values import DATA, Linear, Node, Value, free
+from btdsec.tracer.symbolic.values import DATA, LOADS, Linear, Node, Value, free
 
-LOADS = ("load", "fetch")
 _RAW = frozenset([*REAL, "htof", "ftoh", *COMPARISONS, *LOADS, "phi", "exit", "iteration", "choice", "bitwise"])
 
 

@@ -12,13 +12,13 @@ import numpy as np
 from btdsec.tracer.arrays import distinct
 from btdsec.tracer.memory import Spans
 from btdsec.tracer.summary.accesses.copy_propagation import CopyPropagation
-from btdsec.tracer.summary.accesses.operands import LOADS, varies
+from btdsec.tracer.summary.accesses.operands import varies
 from btdsec.tracer.summary.accesses.reaching_stores import WORD, Family, ReachingStores
 from btdsec.tracer.symbolic.arithmetic import COMPARISONS, INTEGER, REAL
 from btdsec.tracer.symbolic.loops import Loop, loops_of
 from btdsec.tracer.symbolic.memory import Site
 from btdsec.tracer.symbolic.numeric import Environment, evaluate
-from btdsec.tracer.symbolic.values import DATA, Linear, Node, Value, free
+from btdsec.tracer.symbolic.values import DATA, LOADS, Linear, Node, Value, free
 
 SAMPLED = 512  # executions of a load, to find who wrote what it reads
 UNROLLED, SWEPT = 32, 1 << 15  # if those show more stores than the first, up to the second are looked at

@@ -166,11 +166,8 @@ class Stages:
         return self._data.period(self._writers.stores[store].site)
 
     def _span(self, store: int) -> _Span:
-        family = self._data.family(store)
-        offset, (low, high) = family.offsets[family.members == store][0], family.span
-        return _Span(
-            int(low - family.offsets.min() + offset), int(high - family.offsets.max() + offset) + family.size, store
-        )
+        start, stop = self._writers.extents[:, store].tolist()
+        return _Span(start, stop, store)
 
     def _touching(self, spans: list[_Span]) -> list[list[_Span]]:
         runs, reach = [[spans[0]]], spans[0].stop

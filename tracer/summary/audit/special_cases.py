@@ -11,7 +11,7 @@ from btdsec.tracer.errors import InputError, SpecialCaseError, StateError
 from btdsec.tracer.summary.formulas.identities import HUGE
 from btdsec.tracer.symbolic.arithmetic import to_float
 from btdsec.tracer.symbolic.memory import Memory
-from btdsec.tracer.symbolic.values import Linear, Node, Value, parts
+from btdsec.tracer.symbolic.values import LOADS, Linear, Node, Value, parts
 
 SIGNS = {"feq": "==", "flt": "<", "fle": "<=", "zero": "==", "lt": "<", "ltu": "<", "fmax": ">", "fmin": "<"}
 SHOWN = 6  # tests or elements in one message
@@ -115,7 +115,7 @@ class Wording:
         if (number := self.literal(value)) is not None:
             return f"{number:.7g}"
         value = _bare(value)
-        is_load = isinstance(value, Node) and value.op in ("load", "fetch")
+        is_load = isinstance(value, Node) and value.op in LOADS
         return (is_load and self._source(value)) or "a computed value"
 
 
@@ -135,5 +135,5 @@ def _compared_bits(node: Node) -> tuple[Node, int] | None:
     """The load and the bits, if an integer test is for one value of a word in memory."""
     terms, const = parts(_bare(node.args[0]))
     load: Value | None = _bare(next(iter(terms))) if len(terms) == 1 else None
-    is_word = isinstance(load, Node) and load.op in ("load", "fetch") and load.args[2] == 4
+    is_word = isinstance(load, Node) and load.op in LOADS and load.args[2] == 4
     return (load, -const * next(iter(terms.values())) & 0xFFFF_FFFF) if is_word and isinstance(load, Node) else None

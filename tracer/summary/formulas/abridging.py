@@ -12,7 +12,7 @@ import numpy as np
 
 from btdsec.tracer.summary.formulas.dag import CONSTANT, READ, Dag
 from btdsec.tracer.symbolic.loops import Resolver
-from btdsec.tracer.symbolic.values import DATA, Linear, Node, Value, parts
+from btdsec.tracer.symbolic.values import DATA, LOADS, Linear, Node, Value, parts
 
 MANY = 12  # terms
 MAX_DEPTH = 32  # of the operations between a term and a read
@@ -55,7 +55,7 @@ def _furthest_offset(term: Value, plain: Callable[[Value], Value], resolve: Reso
             todo += [node for node, _ in value.terms]
         elif type(value) is Node and value not in seen and DATA in value.free:
             seen.add(value)
-            if value.op in ("load", "fetch"):
+            if value.op in LOADS:
                 offsets.append(parts(resolve.address(value.args[0]))[1])
             elif value.op in ("phi", "exit"):
                 return None

@@ -5,8 +5,9 @@ from __future__ import annotations
 from functools import cached_property, reduce
 
 import numpy as np
-from scipy.sparse import csgraph, csr_array
+from scipy.sparse import csr_array
 
+from btdsec.tracer.summary.accesses.reachability import reached_from_last
 from btdsec.tracer.symbolic.arithmetic import COMPARISONS, OPERATIONS, compute
 from btdsec.tracer.symbolic.memory import Memory
 
@@ -198,9 +199,7 @@ class Dag:
             targets[position : 3 * size : 3] = column
         targets[3 * size :], starts[-1] = self.roots, len(targets)
         graph = csr_array((np.broadcast_to(1.0, len(targets)), targets, starts), shape=(size + 1, size + 1))
-        reached = np.zeros(size + 1, bool)
-        reached[csgraph.breadth_first_order(graph, size, return_predecessors=False)] = True
-        return np.flatnonzero(reached[:size])
+        return np.flatnonzero(reached_from_last(graph))
 
     @cached_property
     def uses(self) -> np.ndarray:

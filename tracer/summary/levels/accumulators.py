@@ -11,13 +11,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse import csgraph, csr_array
 
 from btdsec.tracer.arrays import distinct
+from btdsec.tracer.summary.accesses.reachability import reached
 from btdsec.tracer.summary.formulas.dag import CODES, CONSTANT, READ, Dag, codes_of
 from btdsec.tracer.summary.formulas.formula import Levels
 from btdsec.tracer.summary.formulas.sums import Edges, summed
 from btdsec.tracer.symbolic.demanded import MAX_WEIGHT
+from btdsec.tracer.symbolic.values import as_signed
 
 EXACT = 64
 MAX_STEPS = 24  # between a load and its place in a sum
@@ -85,13 +86,7 @@ class Accumulators:
         bias, narrowest = bias + int(self._shift[rows].sum()), int(self._bits[rows].min(initial=EXACT))
         bits = min(bits, narrowest) if narrowest < 32 else bits
         bits = min(bits, 32) if abs(bias) >= 1 << 31 else bits
-        return Accumulator(
-            self._read[rows],
-            self._scale[rows],
-            self._origin[rows],
-            (bias + (1 << bits - 1)) % (1 << bits) - (1 << bits - 1),
-            bits,
-        )
+        return Accumulator(self._read[rows], self._scale[rows], self._origin[rows], as_signed(bias, bits), bits)
 
     def _follow_reads(self, live: np.ndarray) -> None:
         code, (first, second) = self._dag.code, self._dag.args[:2]
@@ -141,7 +136,7 @@ class Accumulators:
         operand = np.concatenate([dag.args[0, adds], dag.args[1, adds], dag.args[0, wraps]])
         known = (self._read > 0) | (code == CONSTANT)
         known[user] = True
-        pure = ~_above(size, user, operand, distinct(operand[~known[operand]]))
+        pure = ~reached(size, operand, user, distinct(operand[~known[operand]]))
         user, operand, wraps = user[pure[user]], operand[pure[user]], wraps[pure[wraps]]
         fixed, ones = code[operand] == CONSTANT, np.ones(len(user))
         large = fixed & (np.abs(dag.payload[operand]) >= 1 << 31)
@@ -154,15 +149,4 @@ class Accumulators:
             ]
         )
         passes = code[user] != SEXT  # which restores the upper bits, as the sum fits a word
-        self._bits[user] = np.where(_above(size, user[passes], operand[passes], wrapped)[user], 32, EXACT)
-
-
-def _above(size: int, user: np.ndarray, operand: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """Per row, whether it is one of the starts or uses one, along these edges."""
-    if not len(starts):
-        return np.zeros(size, bool)
-    sources, targets = np.append(operand, np.full(len(starts), size)), np.append(user, starts)
-    graph = csr_array((np.ones(len(sources)), (sources, targets)), shape=(size + 1, size + 1))
-    found = np.zeros(size + 1, bool)
-    found[csgraph.breadth_first_order(graph, size, return_predecessors=False)] = True
-    return found[:size]
+        self._bits[user] = np.where(reached(size, operand[passes], user[passes], wrapped)[user], 32, EXACT)
