@@ -222,7 +222,8 @@ def _check_kernel(cut: Cut, observations: Sequence[Observation]) -> Iterator[Dif
         for index, (placed, actual) in enumerate(zip(cut.outputs, session(inputs), strict=True)):
             expected = placed.layout.read(observation.written[placed.buffer]).reshape(actual.shape)
             if observation.name != "ordinary" and actual.dtype.kind == "f":
-                actual = np.where(np.isfinite(actual), actual, expected)  # either side may overflow first
+                # Either side may overflow first. Where minus infinity is padding, the ordinary input shows that.
+                actual = np.where(np.isfinite(actual) & (expected != -np.inf), actual, expected)
             if ties and not np.array_equal(actual, expected):
                 actual = np.where(np.abs(actual - expected) <= 1.001 * ties.spread(inputs)[index], expected, actual)
             noise = partial(sensitivity, session, inputs, index)

@@ -179,7 +179,9 @@ class Machine:
     def fill(self, target: Value, length: Value, word_at: Callable[[Value], Value]) -> None:
         """Store `length` bytes, a word at a time; `word_at` takes the offset of each."""
         length, guard = zext(length, self.memory.address_bits), self.guard
-        if truncated(length, 2) != 0:
+        if isinstance(length, int) and length % 4 == 2:  # it may be a float16, which is to stay in one piece
+            self.store(add(target, length := length - 2), 2, field(word_at(length), 0, 16))
+        elif truncated(length, 2) != 0:
             whole = apply("and", length, -4)
             for byte in range(3):
                 self.guard = self.guards.both(guard, self.guards.of(apply("lt", byte, apply("and", length, 3))))

@@ -18,6 +18,7 @@ from btdsec.tracer.symbolic.values import (
     ceiling,
     integer,
     interned,
+    is_either,
     parts,
     sext,
     weighted,
@@ -110,6 +111,8 @@ class Slices:
                 )
         if op in ("and", "or", "xor") or (op == "mul" and not shift):
             a, b = (sext(arg >> shift, bits) if isinstance(arg, int) else self.low(arg, shift, bits) for arg in args)
+            if op == "and" and bits <= NARROW and (masked := _masked(a, b, bits) or _masked(b, a, bits)):
+                return masked
             if op == "or" and bits == NARROW and (halfword := _adjoining(a, b) or _adjoining(b, a)):
                 return halfword
             return apply(op, *((a, b) if hash(a) <= hash(b) or op != "mul" else (b, a)))
@@ -156,6 +159,13 @@ def _masked_bits(node: Node) -> int:
     """How many of its low bits a mask has cleared."""
     masks = [arg for arg in node.args if isinstance(arg, int) and arg] if node.op == "and" else []
     return max(map(_trailing_zeros, masks), default=0)
+
+
+def _masked(mask: Value, lane: Value, bits: int) -> Value | None:
+    """The choice that a comparison's mask makes between a lane and zero."""
+    if not is_either(mask) or {sext(arm, bits) for arm in mask.args[1:]} != {0, -1}:
+        return None
+    return apply("select", mask.args[0], *[lane if sext(arm, bits) else 0 for arm in mask.args[1:]])
 
 
 def _adjoining(lower: Any, upper: Any) -> Value | None:

@@ -167,6 +167,11 @@ def sext(value: Value, bits: int) -> Value:
     return value if is_inside or _fits(value, bits - 1) else interned("sext", value, bits)
 
 
+def is_either(value: Value) -> TypeGuard[Node]:
+    """Whether it chooses between two constants, as a comparison's mask does."""
+    return type(value) is Node and value.op == "select" and all(type(arm) is int for arm in value.args[1:])
+
+
 def _is_clip(value: Value) -> TypeGuard[Node]:
     return type(value) is Node and value.op == "clip"
 
@@ -211,6 +216,8 @@ def _select(condition: Value, a: Value, b: Value) -> Value | None:
 
 
 def _clip(value: Value, low: int, high: int) -> Value | None:
+    if type(value) is Node and value.op == "sext" and is_either(mask := value.args[0]):  # a pack narrows a mask
+        return apply("select", mask.args[0], *[min(max(as_signed(k, value.args[1]), low), high) for k in mask.args[1:]])
     if _is_clip(value) and value.args[1] <= low <= high <= value.args[2]:
         return apply("clip", value.args[0], low, high)
     return value if low <= 0 and ceiling(value) <= high else None
@@ -237,7 +244,7 @@ def _zero(a: Value) -> Value | None:
 def _and(a: Value, b: Value) -> Value | None:
     if isinstance(a, int):
         a, b = b, a
-    if a == b or b == -1 or (b == 1 and _fits(a, 1)):
+    if a == b or (b == 1 and _fits(a, 1)) or (isinstance(b, int) and not ~b & (1 << ceiling(a).bit_length()) - 1):
         return a
     return 0 if b == 0 else None
 
@@ -274,6 +281,14 @@ def _high(pair: Value) -> Value:
         pair = pair.args[1]
     # An upper word that is known stays known, whatever lay beside it.
     return zext(pair.args[1], 32) if isinstance(pair, Node) and pair.op == "join" else apply("shr", pair, 32)
+
+
+def _joined(low: Value, high: Value) -> Value:
+    """A pair that is spilled and loaded again in each iteration must come back as itself, to be seen as invariant."""
+    upper = integer(high)
+    if type(upper) is Node and upper.op == "shr" and upper.args == (integer(low), 32):
+        return upper.args[0]
+    return add(zext(low, 32), upper, 1 << 32)
 
 
 def _spill(loaded: Node, stored: Value) -> Value:
@@ -317,7 +332,7 @@ _READINGS: dict[str, Callable[..., Value | None]] = {
     "exit": lambda loop, value: loop.at_exit(value),
     "choice": lambda condition, a, b: apply("select", condition, a, b),
     "bitwise": apply,
-    "join": lambda low, high: add(zext(low, 32), high, 1 << 32),
+    "join": _joined,
     "high": _high,
     "field": lambda value, shift, bits: zext(apply("shr", value, shift), bits),
     "deposit": _deposit,

@@ -14,6 +14,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from btdsec.graph.ir import FLOAT, Shape, Tensor, constant
+from btdsec.tracer.summary.formulas.formula import nearly_equal
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -151,6 +152,8 @@ class Sampled(Generic[T]):
         others = {self.values[row] for row in rows.tolist()} - {self.values[0]}
         if len(rows) < 2 or len(others) != 1:
             return len(rows) > 1 and not others
+        if nearly_equal(next(iter(others)), self.values[0]):
+            return True
         # The base has every term of a long sum, and the other samples only a few, so equal ones look different.
         if others != set(self.fetch(self.base[None], False)):
             return False

@@ -6,6 +6,7 @@ number of terms, as the elements of one tensor do.
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_right
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
@@ -91,6 +92,28 @@ def _without_filling(addresses: np.ndarray, weights: np.ndarray, origins: np.nda
         if 2 * np.count_nonzero(kept) <= len(kept)
         else (addresses, weights, origins)
     )
+
+
+def nearly_equal(first: Any, second: Any) -> bool:
+    """Whether formulas, terms or tuples of them differ only in the last bits of a double.
+
+    Factors are multiplied out in an order that depends on what else a query asks for.
+    """
+    seen, todo = set(), [(first, second)]
+    while todo:
+        a, b = pair = todo.pop()
+        if a == b or pair in seen:
+            continue
+        seen.add(pair)
+        if type(a) is type(b) is Formula and a.kind == b.kind and np.array_equal(a.addresses, b.addresses):
+            todo += [((a.bias, a.terms, *a.weights.tolist()), (b.bias, b.terms, *b.weights.tolist()))]
+        elif type(a) is type(b) is Term and a.op == b.op:
+            todo.append((a.args, b.args))
+        elif type(a) is type(b) is tuple and len(a) == len(b):
+            todo += zip(a, b, strict=True)
+        elif not (isinstance(a, float) and isinstance(b, float) and math.isclose(a, b, rel_tol=1e-12)):
+            return False
+    return True
 
 
 class Levels(NamedTuple):

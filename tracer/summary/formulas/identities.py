@@ -126,17 +126,38 @@ def _cases(make: Formulas, formula: Formula) -> tuple[Formula, Formula, Formula]
     return (term.args[0], term.args[1], term.args[2]) if term else None
 
 
+def _bounded(condition: Formula) -> tuple[Formula, Formula, bool] | None:
+    """For `c < x` or `x < c`: x, the constant, and whether that is the lower of the two."""
+    test = condition.matches("flt")
+    if test is None or (is_floor := test.args[0].bits is not None) == (test.args[1].bits is not None):
+        return None
+    return test.args[is_floor], test.args[not is_floor], is_floor
+
+
+def _implied(other: Formula, condition: Formula, arm: int) -> int | None:
+    """The arm that another test takes, if it compares the same value with a constant beyond the condition's."""
+    known, asked = _bounded(condition), _bounded(other)
+    if not known or not asked or known[0] is not asked[0]:
+        return None
+    is_above = known[2] == (arm == 1)
+    is_settled = known[1].bias > asked[1].bias if is_above else known[1].bias < asked[1].bias
+    return (1 if asked[2] == is_above else 2) if is_settled else None
+
+
 def _assuming(make: Formulas, formula: Formula, condition: Formula, arm: int, depth: int = 4) -> Formula:
     """The formula where the condition is true (arm 1) or false (arm 2)."""
     cases = _cases(make, formula)
-    if cases and cases[0] is condition:
-        return cases[arm]
+    if cases and (taken := arm if cases[0] is condition else _implied(cases[0], condition, arm)):
+        return cases[taken]
     if cases and depth and formula is not cases[0]:  # jump threading nests a branch in those of other elements
         arms = [_assuming(make, case, condition, arm, depth - 1) for case in cases[1:]]
         return formula if tuple(arms) == cases[1:] else _select(make, cases[0], *arms)
     extreme, test = formula.matches("fmax", "fmin"), condition.matches("flt")
     if extreme and test and set(extreme.args) == {x for arg in test.args for x in _operands(extreme.op, arg)}:
         return test.args[(extreme.op == "fmax") == (arm == 1)]
+    if extreme and test and len(extreme.args) == 2 and extreme.args[1].bits is not None and extreme.args[0].term:
+        inner = _assuming(make, extreme.args[0], condition, arm, 0)  # the other end of a clamp
+        return formula if inner is extreme.args[0] else _extreme(make, extreme.op, (inner, extreme.args[1]))
     return formula
 
 
@@ -154,16 +175,26 @@ def _select(make: Formulas, condition: Formula, a: Formula, b: Formula) -> Formu
     if (term := condition.matches("flt")) and {a, b} == set(term.args):  # p < q ? p : q = min(p, q)
         return _extreme(make, "fmin" if a is term.args[0] else "fmax", (a, b))
     found = approximations.inlined(make, condition, a, b) or _unthreaded(make, condition, a, b)
-    return found or make.of("select", condition, a, b)
+    return found or _clamped(make, condition, a, b) or make.of("select", condition, a, b)
+
+
+def _clamped(make: Formulas, condition: Formula, a: Formula, b: Formula) -> Formula | None:
+    """c < x ? min(x, k) : c = max(min(x, k), c), if c < k. So too for the other order of a clamp's two ends."""
+    if (test := _bounded(condition)) is None or b is not test[1]:
+        return None
+    x, _, is_floor = test
+    inner = a.matches("fmin" if is_floor else "fmax")
+    if not inner or len(inner.args) != 2 or inner.args[0] is not x or inner.args[1].bits is None:
+        return None
+    is_beyond = b.bias < inner.args[1].bias if is_floor else b.bias > inner.args[1].bias
+    return _extreme(make, "fmax" if is_floor else "fmin", (a, b)) if is_beyond else None
 
 
 def _unthreaded(make: Formulas, condition: Formula, a: Formula, b: Formula) -> Formula | None:
     """c < x ? f(x) : f(c) = f(max(x, c)). A compiler may carry what follows a clamp into both of its branches."""
-    test = condition.matches("flt")
-    if test is None or (test.args[0].bits is None) == (test.args[1].bits is None):
+    if (test := _bounded(condition)) is None:
         return None
-    is_floor = test.args[0].bits is not None
-    bound, x = test.args if is_floor else test.args[::-1]
+    x, bound, is_floor = test
     for free, held, op in ((a, b, "fmax" if is_floor else "fmin"), (b, a, "fmin" if is_floor else "fmax")):
         if _replaced(make, free, x, bound) is held:
             return _replaced(make, free, x, _extreme(make, op, (x, bound)))
