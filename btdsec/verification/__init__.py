@@ -19,7 +19,15 @@ from btdsec.raising.result import Kernel, Raised
 from btdsec.tracer.errors import SpecialCaseError, StateError
 from btdsec.verification.observations import Observation
 from btdsec.verification.ties import NUDGES, Ties, rounds
-from btdsec.verification.tolerance import ArrayFunction, Difference, compare, is_constant, logarithm, sensitivity
+from btdsec.verification.tolerance import (
+    ArrayFunction,
+    Difference,
+    compare,
+    half_drift,
+    is_constant,
+    logarithm,
+    sensitivity,
+)
 
 Differences = tuple[Difference, ...]
 TIE_MARGIN = 2.01
@@ -227,14 +235,21 @@ def _check_kernel(cut: Cut, observations: Sequence[Observation]) -> Iterator[Dif
             if ties and not np.array_equal(actual, expected):
                 actual = np.where(np.abs(actual - expected) <= 1.001 * ties.spread(inputs)[index], expected, actual)
             noise = partial(sensitivity, session, inputs, index)
-            steps, summed = (_steps(cut.graph), _size_of_sums(cut.graph, inputs)) if is_half else (0, 0)
-            yield compare(observation.name, expected, actual, noise, half_steps=steps, summed=summed)
+            allowances = _half_allowances(cut.graph, inputs) if is_half else {}
+            yield compare(observation.name, expected, actual, noise, **allowances)
 
 
-def _size_of_sums(graph: Graph, inputs: Sequence[np.ndarray]) -> float:
-    sums = tuple(tensor for tensor in in_order(graph.outputs, graph.inputs) if tensor.op in PRODUCTS)
-    sizes = [float(np.abs(y).mean()) for y in evaluate(Graph(graph.inputs, sums), inputs)] if sums else []
-    return max(filter(math.isfinite, sizes), default=0)
+def _half_allowances(graph: Graph, inputs: Sequence[np.ndarray]) -> dict[str, Any]:
+    """What `compare` needs to know of a kernel that computes in float16."""
+    steps = in_order(graph.outputs, graph.inputs)
+    sums = [tensor for tensor in steps if tensor.op in PRODUCTS]
+    pools = [tensor for tensor in steps if tensor.op in ("ReduceMean", "ReduceSum") and tensor not in graph.inputs]
+    wanted = (*sums, *[pool.inputs[0] for pool in pools])
+    values = evaluate(Graph(graph.inputs, wanted), inputs) if wanted else []
+    sizes = [float(np.abs(y).mean()) for y in values[: len(sums)]]
+    drifts = [half_drift(x, pool.attrs["axes"]) for pool, x in zip(pools, values[len(sums) :], strict=True)]
+    summed = max(filter(math.isfinite, sizes), default=0)
+    return {"half_steps": _steps(graph), "summed": summed, "drift": sum(filter(math.isfinite, drifts))}
 
 
 def _covers(observation: Observation, cut: Cut) -> bool:

@@ -5,7 +5,8 @@ that, unless the computation is ill-conditioned, as a tanh or a softmax of large
 by a thousandth of the signal, and beyond that only as far as jitter in the last bits of the input moves the result.
 
 Integers must be equal. Float16 rounds each step of a sum of n terms by up to 2^-11 of its size, and those errors add up
-like a random walk, so code that computes in it is allowed 2^-11 sqrt(n) times a margin.
+like a random walk, so code that computes in it is allowed 2^-11 sqrt(n) times a margin. A pool's terms may all be alike,
+and then so are their errors. That drift is worked out by adding them up in float16, and allowed on top.
 """
 
 from __future__ import annotations
@@ -48,11 +49,12 @@ def compare(
     *,
     half_steps: int = 0,
     summed: float = 0,
+    drift: float = 0,
 ) -> Difference:
     """The signal is the distance of `expected` from `baseline`. Where `expected` overflowed, nothing is compared.
 
     `half_steps` is the number of roundings to float16 behind one element. `summed` is the mean size of the sums that
-    were rounded, which an activation may have cut to far less.
+    were rounded, which an activation may have cut to far less. `drift` is as `half_drift` gives it.
     """
     expected, actual = expected.ravel(), actual.ravel()
     if expected.dtype.kind != "f":
@@ -61,7 +63,7 @@ def compare(
         return Difference(name, error, error / max(float(moved.mean()), 1), not error, expected.size)
     if expected.dtype == np.float16:
         expected = np.where(expected == np.finfo(np.float16).min, -np.inf, expected).astype(np.float32)
-    rounding = _ROUNDING + _HALF_MARGIN * _HALF * half_steps**0.5
+    rounding = _ROUNDING + _HALF_MARGIN * _HALF * half_steps**0.5 + drift
     kept = np.abs(expected) < 1e30
     signal = expected if baseline is None else expected - np.nan_to_num(baseline.ravel(), posinf=0, neginf=0)
     if not kept.all():
@@ -94,6 +96,14 @@ def sensitivity(function: ArrayFunction, inputs: Sequence[np.ndarray], output: i
         change = np.abs(function(shaken)[output] - centre)
         moved = max(moved, float(change[np.isfinite(change)].max(initial=0)))
     return moved
+
+
+def half_drift(x: np.ndarray, axes: Sequence[int]) -> float:
+    """How far sums over these axes stray if each addition is rounded to float16, as a share of their mean size."""
+    rows = np.moveaxis(x, axes, range(len(axes))).reshape(-1, *np.delete(x.shape, axes))
+    exact, rounded = rows.sum(0, np.float64), np.cumsum(rows, 0, np.float16)[-1]
+    errors = np.abs(rounded - exact)[np.isfinite(rounded)]
+    return float(errors.max(initial=0) / (np.abs(exact).mean() + _FLOOR))
 
 
 def is_constant(answers: Sequence[np.ndarray]) -> bool:

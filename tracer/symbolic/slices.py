@@ -64,14 +64,14 @@ class Slices:
         return apply(op, *map(self, args))
 
     def _from_halves(self, lower: Value, upper: Value) -> Value | None:
-        """A product that was made by one instruction for each half."""
+        """A word whose halves were shuffled apart, or a product that was made by one instruction for each half."""
         if not (isinstance(upper, Linear) and [factor for _, factor in upper.terms] == [1 << 16]):
             return None
         half: Any = self.low(upper, 16, 16)
-        if _is(half, "shr", "sar") and half.args[1] == 16 and _is(half.args[0], "mul"):
-            product = half.args[0]
-            if self.low(lower, 0, 16) == self.low(product, 0, 16) and self.low(lower, 16, 16) == 0:
-                return zext(product, 32)
+        if _is(half, "shr", "sar") and half.args[1] == 16:
+            word = half.args[0]
+            if self.low(lower, 0, 16) == self.low(word, 0, 16) and self.low(lower, 16, 16) == 0:
+                return zext(word, 32)
         return None
 
     def low(self, value: Any, shift: int, bits: int) -> Value:

@@ -175,7 +175,8 @@ class Audit:
     def _witnesses(self, found: Explanation) -> np.ndarray:
         if self._effort is Effort.EXHAUSTIVE or (self.has_silent_tests and len(self._addresses) <= TINY):
             return self._all
-        if self.has_silent_tests and witnesses.unseen(self._output.silenced, self._output.readings):
+        silent = [test for test in self._output.silenced if not witnesses.is_absorbed(test, self._output.absorbed)]
+        if silent and witnesses.unseen(silent, self._output.readings):
             if len(self._addresses) > LARGE:
                 raise self._cause() or LimitError(f"a test in it has an effect on few of over {LARGE:,} elements")
             if len(self._addresses) * self._output.readings[0].longest > MAX_FOLLOWED:

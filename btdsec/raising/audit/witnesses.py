@@ -107,6 +107,13 @@ def unseen(terms: Collection[Term], readings: Sequence[Elements]) -> bool:
     )
 
 
+def is_absorbed(test: Term, absorbed: Collection[float]) -> bool:
+    """Whether it is the test of an inlined maths function that was recognised, as made for a neighbouring lane."""
+    comparison = test.args[0].matches("flt") if test.op == "select" else None
+    bounds = [abs(arg.bias) for arg in comparison.args if arg.bits is not None] if comparison else []
+    return any(bound in absorbed and bound not in (0, 1) for bound in bounds)  # anyone may test for those two
+
+
 def disagreeing(elements: Elements, offsets: np.ndarray, found: Explanation) -> np.ndarray:
     """The offsets whose formula has a step that the operators lack, or gives other numbers on random inputs."""
     operators, wrong = _Operators(found), []

@@ -54,7 +54,7 @@ def _awkwardness(tensor: Tensor, known: Iterable[Tensor]) -> _Awkwardness:
     steps = [step for step in in_order([tensor], known) if step.inputs and step.inputs[0].op != "Constant"]
     weights = [step.inputs[1] for step in steps if step.op in PRODUCTS and step.inputs[1].op == "Constant"]
     # Zeros that the binary stores, as a pruned or quantised layer has many, are no holes.
-    sparse = sum(own.value.size for own in weights if not own.stored and (own.value.flat[:4096] == 0).mean() > SPARSE)
+    sparse = sum(own.value.size for own in weights if not own.stored and (own.value == 0).mean() > SPARSE)
     sparse += sum(own.value.size for own in weights if own.stored and own.stored[0].addresses.has_repeats)
     ops = [step.op for step in steps]
     contrived = sum(step.op == "ConvTranspose" and _is_contrived(step) for step in steps)

@@ -205,6 +205,10 @@ class Stages:
             return False
         return all(self._data.level(max(later), earlier, {}) == 1 for earlier, later in ((a, b), (b, a)))
 
+    def _is_sum(self, store: int) -> bool:
+        """Whether a store writes a sum of levels. A short one may have been unrolled."""
+        return self._data.is_running_sum(store) or self._data.is_working_copy(store, WORD)
+
     def _stage(self, span: range, during: range | None = None) -> Stage:
         """With no time given it is an output, which owns all of its span."""
         addresses, time = (
@@ -217,5 +221,5 @@ class Stages:
             stores = stores[[self._data.varies(store) for store in stores.tolist()]]
             addresses = addresses[np.isin(writers, stores, kind="table")]
         code = next((nest.address for store in stores.tolist() if (nest := self._data.nest(store))), 0)
-        holds_sums = bool(during) and span.step == WORD and any(map(self._data.is_running_sum, stores.tolist()))
+        holds_sums = bool(during) and span.step == WORD and any(map(self._is_sum, stores.tolist()))
         return Stage(addresses, time, stores, code, span.step, holds_sums)

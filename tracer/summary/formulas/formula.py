@@ -298,6 +298,8 @@ class Formulas:
     def scaled(self, formula: Formula, factor: float) -> Formula:
         if formula.bits is not None:
             return self.number(formula.bias * factor)
+        if self.levels and len(formula.addresses) == 1 and not formula.terms:  # a level less its zero point
+            return self.combined(0.0, [(formula, factor)])
         return self.sum(0.0, self.as_terms(formula, factor))
 
     def as_terms(self, formula: Formula, factor: float) -> list[tuple[Term, float]]:

@@ -126,7 +126,7 @@ def _cases(make: Formulas, formula: Formula) -> tuple[Formula, Formula, Formula]
     return (term.args[0], term.args[1], term.args[2]) if term else None
 
 
-def _bounded(condition: Formula) -> tuple[Formula, Formula, bool] | None:
+def bounded(condition: Formula) -> tuple[Formula, Formula, bool] | None:
     """For `c < x` or `x < c`: x, the constant, and whether that is the lower of the two."""
     test = condition.matches("flt")
     if test is None or (is_floor := test.args[0].bits is not None) == (test.args[1].bits is not None):
@@ -136,7 +136,7 @@ def _bounded(condition: Formula) -> tuple[Formula, Formula, bool] | None:
 
 def _implied(other: Formula, condition: Formula, arm: int) -> int | None:
     """The arm that another test takes, if it compares the same value with a constant beyond the condition's."""
-    known, asked = _bounded(condition), _bounded(other)
+    known, asked = bounded(condition), bounded(other)
     if not known or not asked or known[0] is not asked[0]:
         return None
     is_above = known[2] == (arm == 1)
@@ -152,6 +152,10 @@ def _assuming(make: Formulas, formula: Formula, condition: Formula, arm: int, de
     if cases and depth and formula is not cases[0]:  # jump threading nests a branch in those of other elements
         arms = [_assuming(make, case, condition, arm, depth - 1) for case in cases[1:]]
         return formula if tuple(arms) == cases[1:] else _select(make, cases[0], *arms)
+    if not formula.term and not len(formula.addresses) and [own.op for own, _ in formula.terms] in (["fmax"], ["fmin"]):
+        ((term, weight),) = formula.terms  # a dequantised level
+        inner = _assuming(make, clamp := make.of(term.op, *term.args), condition, arm, 0)
+        return formula if inner is clamp else make.combined(formula.bias, [(inner, weight)])
     extreme, test = formula.matches("fmax", "fmin"), condition.matches("flt")
     if extreme and test and set(extreme.args) == {x for arg in test.args for x in _operands(extreme.op, arg)}:
         return test.args[(extreme.op == "fmax") == (arm == 1)]
@@ -180,7 +184,7 @@ def _select(make: Formulas, condition: Formula, a: Formula, b: Formula) -> Formu
 
 def _clamped(make: Formulas, condition: Formula, a: Formula, b: Formula) -> Formula | None:
     """c < x ? min(x, k) : c = max(min(x, k), c), if c < k. So too for the other order of a clamp's two ends."""
-    if (test := _bounded(condition)) is None or b is not test[1]:
+    if (test := bounded(condition)) is None or b is not test[1]:
         return None
     x, _, is_floor = test
     inner = a.matches("fmin" if is_floor else "fmax")
@@ -192,7 +196,7 @@ def _clamped(make: Formulas, condition: Formula, a: Formula, b: Formula) -> Form
 
 def _unthreaded(make: Formulas, condition: Formula, a: Formula, b: Formula) -> Formula | None:
     """c < x ? f(x) : f(c) = f(max(x, c)). A compiler may carry what follows a clamp into both of its branches."""
-    if (test := _bounded(condition)) is None:
+    if (test := bounded(condition)) is None:
         return None
     x, bound, is_floor = test
     for free, held, op in ((a, b, "fmax" if is_floor else "fmin"), (b, a, "fmin" if is_floor else "fmax")):

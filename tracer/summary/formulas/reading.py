@@ -44,6 +44,7 @@ class FormulaReader:
         self._done: dict[int, Formula] = {}
         # The float that a conversion makes of a level. None for any other row.
         self.converted: Callable[[int], Formula | None] = lambda row: None
+        self.chosen: Callable[[Formula], Formula] = lambda choice: choice  # with the levels that its test uncovers
 
     def formula(self, row: int) -> Formula:
         found = self._done.get(row)
@@ -78,7 +79,7 @@ class FormulaReader:
             return simplified(make, extreme[0], *extreme[1])
         if idle := idle_operand(op, operands, result):
             make.silenced.update(term for term, _ in idle.terms)
-        return result
+        return self.chosen(result) if op == "select" else result
 
     def _sum(self, row: int) -> Formula:
         make, bias, terms, late = self._make, self._biases[row], [], []

@@ -20,14 +20,14 @@ from btdsec.tracer.summary.accesses.copy_propagation import CopyPropagation
 from btdsec.tracer.summary.accesses.reaching_stores import WORD, Family, ReachingStores, ranges
 from btdsec.tracer.summary.formulas import dag
 from btdsec.tracer.summary.formulas.abridging import furthest_addend
-from btdsec.tracer.symbolic.arithmetic import FLOAT, REAL
+from btdsec.tracer.summary.formulas.forwarding import forwarded
+from btdsec.tracer.symbolic.arithmetic import FLOAT
 from btdsec.tracer.symbolic.loops import Loop
 from btdsec.tracer.symbolic.memory import Memory, table_behind
 from btdsec.tracer.symbolic.numeric import Environment, evaluate
 from btdsec.tracer.symbolic.values import DATA, Linear, Node, Value, free
 
 MAX_OPERATIONS = 30_000_000  # in the formulas of one query
-_COMPUTED = frozenset(["exit", *REAL])
 REMEMBERED = 8  # evaluations of a node that a later one is compared with
 
 
@@ -74,16 +74,7 @@ class Unfolding:
         self._writers, self._schedule, self._plain, self._memory = writers, writers.schedule, propagation, memory
         self._aliases, self._shallow, self._brief = aliases, shallow, brief
         self._dag = dag.Builder()
-        # A result that is stored in a tensor may reach its next user in a register all the same.
-        stored = [] if aliases is None else [(writers.stores[i], int(aliases[i])) for i in np.flatnonzero(aliases)]
-        self._forwarded = {
-            value: (store, alias)
-            for store, alias in stored
-            if store.guard is True
-            and store.size == WORD
-            and type(value := propagation(store.value)) is Node
-            and value.op in _COMPUTED
-        }
+        self._forwarded = {} if aliases is None else forwarded(writers.stores, aliases, propagation)
         self._jobs: defaultdict[int, dict[tuple[Value, Loop | None], list[tuple[np.ndarray, np.ndarray]]]]
         self._jobs = defaultdict(dict)
         self._loads: defaultdict[int, list[_Loads]] = defaultdict(list)  # those not yet resolved, by size
@@ -132,11 +123,10 @@ class Unfolding:
         return result
 
     def _compute(self, value: Any, batch: _Batch) -> np.ndarray:
-        if value in self._forwarded:
-            store, alias = self._forwarded[value]
-            if store.site.loop in batch.env:
-                addresses = evaluate(self._schedule.resolve.address(store.address), batch.env) & self._memory.mask
-                return self._dag.add(dag.READ, batch.count, addresses + alias, WORD)
+        if (own := self._forwarded.get(value)) and own.store.site.loop in batch.env:
+            addresses = evaluate(self._schedule.resolve.address(own.store.address), batch.env) & self._memory.mask
+            rows = self._dag.add(dag.READ, batch.count, addresses + own.offset, own.size)
+            return rows if own.size == WORD else self._with_constant(value.op, rows, 8)
         if self._brief and (addend := furthest_addend(value, self._plain, self._schedule.resolve, self._partial_sums)):
             return self._value(addend, batch)
         if type(value) is Node and value.op in _STRUCTURAL:

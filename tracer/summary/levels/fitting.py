@@ -26,6 +26,7 @@ MAX_LEVELS, TABLE, WORD = 512, 256, 1 << 32
 _REACH = np.unique(np.round(2 ** np.arange(0, 30, 0.25)).astype(np.int64))
 GRID = np.concatenate([-_REACH[::-1], [0], _REACH])
 Curve = Callable[[np.ndarray], np.ndarray]
+Maxima = tuple[tuple[int, ...], ...]
 
 
 class Domain(NamedTuple):
@@ -140,10 +141,14 @@ class Fitter:
         values = width(self.expressions.evaluate(number, [np.arange(domain.low, domain.high + 1)]))
         return Fit("table", bias=-domain.low, table=tuple(values.tolist()))
 
-    def extreme(self, number: int, domains: tuple[Domain, ...]) -> tuple[str, int] | None:
-        """fmax or fmin, and in how many bits, if a function of several levels is either."""
-        if (key := (number, domains)) not in self._extremes:
-            points = _combinations(domains)
+    def extreme(self, number: int, domains: tuple[Domain, ...], maxima: Maxima = ()) -> tuple[str, int] | None:
+        """fmax or fmin, and in how many bits, if a function of several levels is either.
+
+        With `maxima`, the domains are those of other levels, and each variable is the maximum of some of them.
+        """
+        if (key := (number, domains, maxima)) not in self._extremes:
+            levels = _combinations(domains)
+            points = [reduce(np.maximum, [levels[place] for place in own]) for own in maxima] or levels
             values = self.expressions.evaluate(number, points)
             options = ((op, width.bits) for op, function in (("fmax", np.maximum), ("fmin", np.minimum))
                        for width in WIDTHS if (width(values) == reduce(function, points)).all())  # fmt: skip

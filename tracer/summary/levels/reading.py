@@ -24,6 +24,7 @@ from btdsec.tracer.summary.formulas.sums import Sums
 from btdsec.tracer.summary.levels.accumulators import EXACT, Accumulators, low_signed
 from btdsec.tracer.summary.levels.expressions import Expressions
 from btdsec.tracer.summary.levels.fitting import ENUMERATED, WIDTHS, Domain, Fitter, Width
+from btdsec.tracer.summary.levels.guarded import unwrapped
 from btdsec.tracer.summary.levels.wholes import INT32, LARGE_FLOATS, Whole, Wholes, widened
 from btdsec.tracer.symbolic.arithmetic import COMPARISONS, INTEGER
 from btdsec.tracer.symbolic.memory import Memory
@@ -231,7 +232,7 @@ class LevelReader:
         if len(variables) == 2 and (tied := self._tied(number, *variables)):
             return tied
         domains = tuple(x.domain for x in variables)
-        if found := self._fitter.extreme(number, domains):
+        if found := self._fitter.extreme(number, domains) or self._extreme_of_maxima(number, variables):
             pick = max if found[0] == "fmax" else min
             domain = Domain(pick(own.low for own in domains), pick(own.high for own in domains))
             formula = simplified(self._make, found[0], *[x.formula for x in variables])
@@ -244,6 +245,15 @@ class LevelReader:
                 )
                 return self._variable(self._wholes.sum(a, b, self._wholes.number(parts.constant)), parts.bits)
         return Pending(number, variables)
+
+    def _extreme_of_maxima(self, number: int, variables: tuple[Whole, ...]) -> tuple[str, int] | None:
+        """Jump threading compares a level with a pool's maximum so far, and with the next one, which includes it."""
+        members = [term.args if (term := x.formula.matches("fmax")) else (x.formula,) for x in variables]
+        levels = [*dict.fromkeys(level for own in members for level in own)]
+        if len(levels) == sum(map(len, members)) or not all(map(_is_one_level, levels)):
+            return None
+        maxima = tuple(tuple(map(levels.index, own)) for own in members)
+        return self._fitter.extreme(number, tuple(map(self._wholes.reach, levels)), maxima)
 
     def _tied(self, number: int, *pair: Whole) -> Pending | None:
         """With one variable, if one is the other shifted left. A compiler may form a product's low bits apart."""
@@ -331,5 +341,5 @@ def reader_of(
                 raise
             return None
 
-    floats.converted = converted
+    floats.converted, floats.chosen = converted, partial(unwrapped, make)
     return floats.formula if dtype.kind == "f" else partial(levels.stored, dtype=dtype)
