@@ -59,6 +59,7 @@ class StageTensors:
 
     def audit(self, stage: Stage, dtype: np.dtype) -> Audit:
         window = {"dtype": dtype, "until": stage.time, "aliases": self._aliases.copy(), "effort": self._effort}
+        window["seams"] = stage.seams
         return Audit(self._summary, stage.addresses, [*self.regions], self._summary.memory, **window)  # type: ignore[arg-type]
 
     def typed_audit(self, stage: Stage, port: View | None) -> Audit | None:

@@ -46,7 +46,9 @@ class Verification:
 
     @property
     def refusal(self) -> SpecialCaseError | StateError | None:
-        return next((kernel.refusal for kernel in self.kernels if kernel.refusal), None)
+        """Behind a stage that failed, types and shapes are guesses, and sound code can look like a special case."""
+        failed = [kernel for kernel in self.kernels if kernel.failure][: 1 if self.inlined else None]
+        return next((kernel.refusal for kernel in failed if kernel.refusal), None)
 
     @property
     def passed(self) -> bool:

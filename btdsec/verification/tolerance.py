@@ -5,8 +5,8 @@ that, unless the computation is ill-conditioned, as a tanh or a softmax of large
 by a thousandth of the signal, and beyond that only as far as jitter in the last bits of the input moves the result.
 
 Integers must be equal. Float16 rounds each step of a sum of n terms by up to 2^-11 of its size, and those errors add up
-like a random walk, so code that computes in it is allowed 2^-11 sqrt(n) times a margin. A pool's terms may all be alike,
-and then so are their errors. That drift is worked out by adding them up in float16, and allowed on top.
+like a random walk, so code that computes in it is allowed 2^-11 sqrt(n) times a margin. A pool's terms may all be
+alike, and then so are their errors. That drift is worked out by adding them up in float16, and allowed on top.
 """
 
 from __future__ import annotations

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import reduce
 
 from btdsec.tracer.isa.conditions import below, is_zero, less
-from btdsec.tracer.symbolic.values import Node, Value, add, apply, integer, negation, sext, sub, zext
-from btdsec.tracer.symbolic.words import choice, deposit, field, high, join
+from btdsec.tracer.symbolic.values import Value, add, apply, integer, negation, sext, sub, zext
+from btdsec.tracer.symbolic.words import choice, deposit, field, high, join, undivided
 
 LaneWords = list[Value]
 Extend = Callable[[Value, int], Value]
@@ -31,11 +31,8 @@ def pack(lanes: list[Value], bits: int) -> LaneWords:
 
 
 def _word(lanes: list[Value], bits: int) -> Value:
-    first = lanes[0]
-    if isinstance(first, Node) and first.op == "field":  # a float that a byte shuffle moved whole stays a float
-        fields = [lane.args if isinstance(lane, Node) and lane.op == "field" else None for lane in lanes]
-        if fields == [(first.args[0], shift, bits) for shift in range(0, 32, bits)]:
-            return first.args[0]
+    if (whole := undivided(lanes, bits)) is not None:  # a float or a sum that a narrower shuffle moved whole
+        return whole
     word: Value = 0
     for i, lane in enumerate(lanes):
         word = deposit(word, lane, i * bits, bits)

@@ -131,5 +131,24 @@ def project(function: Callable[..., Value], *values: Any, seen: dict[Any, Value]
     return seen[values]
 
 
+def undivided(lanes: list[Any], bits: int) -> Value | None:
+    """The word whose fields these are, in order. A loop that carries the word may have carried them for it."""
+    first = lanes[0]
+    if type(first) is not Node or first.op not in ("field", "exit", "phi"):
+        return None
+    if not all(_is(lane, first.op) and lane.args[0] is first.args[0] for lane in lanes):
+        return None
+    owner, fields = first.args[0], [_field(shift, bits) for shift in range(0, 32, bits)]
+    if first.op == "field":
+        return owner if [_field(*lane.args[1:]) for lane in lanes] == fields else None
+    if first.op == "exit":
+        inner = undivided([lane.args[1] for lane in lanes], bits)
+        return None if inner is None else owner.leaving(inner)
+    if isinstance(location := first.args[1], Projection):
+        is_whole = [lane.args[1] for lane in lanes] == [Projection(own, location.sources) for own in fields]
+        return owner.carried(*location.sources) if is_whole else None
+    return None
+
+
 def is_wide(location: Any) -> bool:
     return isinstance(location, Projection) and location.function is _join

@@ -60,10 +60,13 @@ class Audit:
         aliases: np.ndarray | None = None,
         effort: Effort = Effort.SAMPLED,
         dtype: np.dtype = FLOAT,
+        seams: Sequence[int] = (),
     ) -> None:
         self._summary, self._addresses, self._regions, self._constants = summary, addresses, regions, constants
         self._until, self._cuts = until, None if aliases is None else aliases > 0
-        self._output = Output(summary, addresses.take, regions, constants, until=until, aliases=aliases, dtype=dtype)
+        self._output = Output(
+            summary, addresses.take, regions, constants, seams, until=until, aliases=aliases, dtype=dtype
+        )
         self.dtype = dtype
         self._effort = effort if len(addresses) <= SMALL else Effort.SAMPLED
         self.recovered: list[Case] = []  # the special cases that became part of the model

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from btdsec.graph.ir import Tensor, constant, elementwise
 from btdsec.raising.operators.views import expanded, padded, resized, view
-from btdsec.raising.sampling.sampled_tensor import Mismatch, Sampled, require
-from btdsec.tracer.summary.formulas.formula import Formula
+from btdsec.raising.sampling.sampled_tensor import Mismatch, Sampled, along, require
+from btdsec.tracer.summary.formulas.formula import FEW, Formula
 
 MAX_PIECES = 64
+UNLIKE = 0.8  # the ratio of two windows. Unrolled code may leave out a few weights that are zero
 LiftPiece = Callable[[Sampled[Formula]], Tensor]
 
 
@@ -30,6 +31,33 @@ def joined(sampled: Sampled[Formula], lift: LiftPiece) -> Tensor:
     steps = [np.arange(length) * math.prod(sampled.shape[a + 1 :]) for a, length in enumerate(sampled.shape)]
     steps[axis] = steps[axis][np.argsort(np.concatenate(groups))]
     return view(whole, 0, steps)
+
+
+def other_windows(sampled: Sampled[Formula], seams: Sequence[int]) -> list[int]:
+    """The channels that begin at a seam, and sum over another window than the channel before.
+
+    Two layers that write straight into one concatenation are of one kind if they end in the same activation.
+    """
+    size = math.prod(sampled.shape[1:])
+    starts = [seam // size for seam in seams if len(sampled.shape) == 3 and size > 1 and not seam % size]
+    pairs = (sampled.fetch(along(sampled.base, {0: [start - 1, start]}), True) for start in starts)
+    return [start for start, (a, b) in zip(starts, pairs, strict=True) if a.kind == b.kind and _are_unlike(a, b)]
+
+
+def _are_unlike(*formulas: Formula) -> bool:
+    fewer, more = sorted(map(_longest_sum, formulas))
+    return fewer < UNLIKE * more
+
+
+def _longest_sum(formula: Formula) -> int:
+    inner = (arg for term, _ in formula.terms[:FEW] for arg in term.args[:FEW])
+    return max([len(formula.addresses), *map(_longest_sum, inner)])
+
+
+def by_channels(sampled: Sampled[Formula], starts: Sequence[int], lift: LiftPiece) -> Tensor:
+    """The concatenation of the pieces that begin at these channels."""
+    groups = np.split(np.arange(sampled.shape[0]), starts)
+    return _concatenated(sampled, 0, [(len(group), lift(sampled.restricted(0, group))) for group in groups])
 
 
 def _concatenated(sampled: Sampled[Formula], axis: int, pieces: list[tuple[int, Tensor]]) -> Tensor:

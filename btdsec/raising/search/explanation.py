@@ -13,6 +13,7 @@ import numpy as np
 from btdsec.graph.ir import Tensor, in_order
 from btdsec.graph.ops import PRODUCTS
 from btdsec.raising.layouts.layout import Layout
+from btdsec.raising.operators import pieces
 from btdsec.raising.operators.lifting import Lifter
 from btdsec.raising.operators.views import expanded
 from btdsec.raising.sampling.canonical_activations import CanonicalActivations
@@ -79,9 +80,11 @@ class Output:
         locate: Callable[[np.ndarray], np.ndarray],
         regions: Sequence[Region],
         constants: Memory,
+        seams: Sequence[int] = (),
         **window: Any,
     ) -> None:
-        self.constants = constants
+        """`seams` are the offsets at which other code takes over."""
+        self.constants, self._seams = constants, seams
         bounds = (bound for region in regions for bound in (region.address, region.end))
         has_halves = any(region.placed.buffer.dtype == np.float16 for region in regions)
         make = Formulas(bounds, filter(None, (region.levels for region in regions)), has_halves=has_halves)
@@ -100,7 +103,9 @@ class Output:
         self.readings = [Elements(partial(query, expand), long_sums[expand], make) for expand in (False, True)]
 
     def lifted(self, elements: Elements, regions: tuple[Region, ...], layout: Layout) -> Tensor:
-        tensor = Lifter(Scope(regions, self.constants, self._zero_points)).formula(elements.sampled(layout))
+        lift, sampled = Lifter(Scope(regions, self.constants, self._zero_points)).formula, elements.sampled(layout)
+        starts = pieces.other_windows(sampled, self._seams) if layout.is_plain else []
+        tensor = pieces.by_channels(sampled, starts, lift) if starts else lift(sampled)
         require(tensor.op != "Constant", "its result does not depend on its inputs")
         return expanded(tensor, (1, *layout.shape))
 

@@ -22,6 +22,7 @@ from btdsec.tracer.symbolic.loops import Loop
 
 MAX_PADDING = 1 << 14  # constants between two rows or channels of a tensor
 MAX_REMAINDER = 256  # bytes
+MAX_SEAMS = 8
 MANY = 3  # loads in one value that make it a reduction; one more outside loops, where tails are forwarded
 
 
@@ -33,6 +34,7 @@ class Stage:
     address: int  # of the code that finishes it
     size: int  # of an element, in bytes
     holds_sums: bool = False  # of levels, as int32
+    seams: tuple[int, ...] = ()  # the elements at which another loop nest takes over, if those are few
 
 
 class _Span(NamedTuple):
@@ -219,7 +221,13 @@ class Stages:
         stores = np.flatnonzero(np.bincount(writers[times >= (during.start if during else 0)]))
         if during:
             stores = stores[[self._data.varies(store) for store in stores.tolist()]]
-            addresses = addresses[np.isin(writers, stores, kind="table")]
+            addresses, writers = addresses[own := np.isin(writers, stores, kind="table")], writers[own]
         code = next((nest.address for store in stores.tolist() if (nest := self._data.nest(store))), 0)
         holds_sums = bool(during) and span.step == WORD and any(map(self._is_sum, stores.tolist()))
-        return Stage(addresses, time, stores, code, span.step, holds_sums)
+        return Stage(addresses, time, stores, code, span.step, holds_sums, self._seams(writers, stores))
+
+    def _seams(self, writers: np.ndarray, stores: np.ndarray) -> tuple[int, ...]:
+        nests = np.zeros(len(self._writers.stores) + 1, int)
+        nests[stores] = [nest.start if (nest := self._data.nest(store)) else 0 for store in stores.tolist()]
+        seams = np.flatnonzero(np.diff(nests[writers])) + 1 if len({*nests[stores].tolist()}) > 1 else []
+        return tuple(map(int, seams)) if len(seams) <= MAX_SEAMS else ()

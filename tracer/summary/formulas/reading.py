@@ -79,7 +79,7 @@ class FormulaReader:
             return simplified(make, extreme[0], *extreme[1])
         if idle := idle_operand(op, operands, result):
             make.silenced.update(term for term, _ in idle.terms)
-        return self.chosen(result) if op == "select" else result
+        return self.chosen(result) if op in ("select", "itof") else result
 
     def _sum(self, row: int) -> Formula:
         make, bias, terms, late = self._make, self._biases[row], [], []

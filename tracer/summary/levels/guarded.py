@@ -1,7 +1,7 @@
 """Undoes a clamp that a compiler has turned into a branch around the conversion to a byte and back.
 
-`float(int8(max(x, -128)))` becomes `-128 < x ? float(int8(x)) : -128`. By itself the conversion could wrap around, so it
-is read as no level. Under the branch's condition it cannot.
+`float(int8(max(x, -128)))` becomes `-128 < x ? float(int8(x)) : -128`. By itself the conversion could wrap around, so
+it is read as no level. Under the branch's condition it cannot.
 """
 
 from __future__ import annotations
