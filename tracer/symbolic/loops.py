@@ -30,6 +30,7 @@ from btdsec.tracer.symbolic.values import (
 )
 from btdsec.tracer.symbolic.words import Projection, project
 
+MAX_REACH = 64  # variables that an index depends on. More are the lanes of vectors, with no closed form worth finding
 Simplify = Callable[[Value], Value]
 
 
@@ -61,6 +62,7 @@ class Loop:
         self.pinned: dict[Any, Value] = {}  # pointers that the body was allowed to take for invariant
         self._phis: dict[Any, Value] = {}
         self._following: dict[Node, Value] = {}
+        self._uses: dict[Node, frozenset[Node]] = {}
         self._closed: dict[Any, Value] = {}
         self._last: Value | None = None
         self._tracing = False
@@ -129,10 +131,13 @@ class Loop:
         return frozenset([v for v in free(value) if v is not DATA and v.op == "phi" and v.args[0] is self])
 
     def _reach(self, phi: Node) -> set[Node]:
+        """The loop's own variables that a variable's next value depends on, over any number of iterations."""
         seen: set[Node] = set()
         todo = [phi]
         while todo:
-            new = self._own(integer(self.following(todo.pop()))) - seen
+            if (used := self._uses.get(member := todo.pop())) is None:
+                used = self._uses[member] = self._own(integer(self.following(member)))
+            new = used - seen
             seen |= new
             todo.extend(new)
         return seen
@@ -141,10 +146,9 @@ class Loop:
         if (copied := self._restored(phi)) is not None:
             self._closed[phi] = copied
             return
-        if _sums_products(integer(self.following(phi))):
+        if _sums_products(integer(self.following(phi))) or len(reach := self._reach(phi)) > MAX_REACH:
             self._closed[phi] = Node("opaque", phi)
             return
-        reach = self._reach(phi)
         is_fixed = phi in reach and isinstance(start := integer(phi.args[2]), int)
         if is_fixed and substitute(integer(self.following(phi)), {phi: start}) == start:  # some paths compute it afresh
             self._closed[phi] = start

@@ -53,7 +53,9 @@ class CopyPropagation:
                 left = word.args[2] - offset  # above those bytes, a load gives zeros
                 found: Value = Node("load", add(word.args[0], offset), word.args[1], min(size, left)) if left > 0 else 0
             elif type(word) is Node and word.op == "choice":
-                found = choice(word.args[0], *[self.part(arm, offset, size) for arm in word.args[1:]])
+                test = schedule.resolve(word.args[0])  # a shuffle's control may be a constant that a loop carries
+                arms = [word.args[2 - bool(test)]] * 2 if type(test) is int else word.args[1:]
+                found = choice(word.args[0], *[self.part(arm, offset, size) for arm in arms])
             elif type(word) is Node and word.op in ("phi", "exit"):
                 found = field(word, 8 * offset, 8 * size)
             else:

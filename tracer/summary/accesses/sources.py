@@ -149,6 +149,8 @@ class Dataflow:
             return WORD
         own = self.writers.stores[store]
         value = own.value
+        if own.size == 2 and getattr(self._bare(self._plain.part(value, 1, 1)), "op", None) in ("ftoi", "clip"):
+            return 1  # its upper byte is a level of its own
         while type(value) is Node and value.op in ("spill", "choice", "join"):
             value = value.args[value.op != "join"]
         if type(value) is Node and value.op == "deposit":

@@ -35,7 +35,8 @@ def _converted(integer: Formula, x: Formula, values: np.ndarray) -> np.ndarray |
     """What some integer code gives for these values of x. None if it depends on anything else."""
     if (term := integer.matches("ftoi")) and term.args[0] is x:
         return values
-    term = integer.matches("sext", "zext", "add")
-    if not term or term.args[1].bits is None or (inner := _converted(term.args[0], x, values)) is None:
+    term = integer.matches("sext", "zext", "add", "clip")
+    constants = [arg.bits for arg in term.args[1:]] if term else []
+    if not term or None in constants or (inner := _converted(term.args[0], x, values)) is None:
         return None
-    return np.asarray(compute(term.op, inner, term.args[1].bits))
+    return np.asarray(compute(term.op, inner, *constants))
