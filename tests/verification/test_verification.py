@@ -19,6 +19,7 @@ from btdsec.recovery.calls import Calls
 from btdsec.tracer.errors import UnsupportedError, VerificationError
 from btdsec.verification import caveats_of_rounding, check_whole, observations
 from btdsec.verification.observations import Observation
+from btdsec.verification.tolerance import compare, half_drift
 
 
 def edited(graph, op, change):
@@ -191,3 +192,16 @@ def test_a_slow_function_gets_a_loud_input_only_in_place_of_the_large_one(slow, 
     assert inputs_tried(path, monkeypatch) == {"ordinary", "large", "levels"}
     monkeypatch.setattr(decompilation, "check_whole", lambda *a: tuple(d for d in honest(*a) if d.input != "large"))
     assert "loud" in inputs_tried(path, monkeypatch)
+
+
+def test_a_float16_pool_of_like_terms_drifts_further_than_a_random_walk():
+    x = np.full((1, 2, 30, 30), 0.3, "f4")
+    binary = np.cumsum(x.reshape(2, -1), 1, np.float16)[:, -1] / np.float32(900)
+
+    def passes(model, **drift):
+        return compare("small", binary, model, lambda: 0, half_steps=100, **drift).passed
+
+    drift = half_drift(x, (2, 3))
+    assert not passes(x.mean((0, 2, 3))) and passes(x.mean((0, 2, 3)), drift=drift)
+    assert not passes(1.5 * x.mean((0, 2, 3)), drift=drift)
+    assert half_drift(np.random.default_rng(0).random((1, 2, 3, 3)), (2, 3)) < 2e-3

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -33,25 +33,31 @@ def joined(sampled: Sampled[Formula], lift: LiftPiece) -> Tensor:
     return view(whole, 0, steps)
 
 
-def other_windows(sampled: Sampled[Formula], seams: Sequence[int]) -> list[int]:
-    """The channels that begin at a seam, and sum over another window than the channel before.
+def other_layers(sampled: Sampled[Formula], seams: Sequence[int]) -> list[int]:
+    """The channels that begin at a seam, and have another window or another scale than all just before them.
 
-    Two layers that write straight into one concatenation are of one kind if they end in the same activation.
+    Two layers whose results lie side by side are of one kind if they end in the same activation.
     """
-    size = math.prod(sampled.shape[1:])
+    size, last = math.prod(sampled.shape[1:]), sampled.shape[0] - 1
     starts = [seam // size for seam in seams if len(sampled.shape) == 3 and size > 1 and not seam % size]
-    pairs = (sampled.fetch(along(sampled.base, {0: [start - 1, start]}), True) for start in starts)
-    return [start for start, (a, b) in zip(starts, pairs, strict=True) if a.kind == b.kind and _are_unlike(a, b)]
+    around = (along(sampled.base, {0: np.clip(np.arange(start - 2, start + 2), 0, last)}) for start in starts)
+    return [start for start, points in zip(starts, around, strict=True) if _are_unlike(*sampled.fetch(points, True))]
 
 
 def _are_unlike(*formulas: Formula) -> bool:
-    fewer, more = sorted(map(_longest_sum, formulas))
-    return fewer < UNLIKE * more
+    """Whether the first two of four channels are of another layer than the last two."""
+    fewer, more = sorted(max(len(part.addresses) for part in _spine(formula)) for formula in formulas[1:3])
+    a, b, c, d = ([weight for part in _spine(formula) for _, weight in part.terms] for formula in formulas)
+    has_other_scale = len({*formulas}) == len(formulas) and a == b != c == d
+    return formulas[1].kind == formulas[2].kind and (fewer < UNLIKE * more or has_other_scale)
 
 
-def _longest_sum(formula: Formula) -> int:
-    inner = (arg for term, _ in formula.terms[:FEW] for arg in term.args[:FEW])
-    return max([len(formula.addresses), *map(_longest_sum, inner)])
+def _spine(formula: Formula) -> Iterator[Formula]:
+    """The formula and those inside it, but only the first few of a reduction's."""
+    yield formula
+    for term, _ in formula.terms[:FEW]:
+        for arg in term.args[:FEW]:
+            yield from _spine(arg)
 
 
 def by_channels(sampled: Sampled[Formula], starts: Sequence[int], lift: LiftPiece) -> Tensor:

@@ -104,7 +104,7 @@ class Output:
 
     def lifted(self, elements: Elements, regions: tuple[Region, ...], layout: Layout) -> Tensor:
         lift, sampled = Lifter(Scope(regions, self.constants, self._zero_points)).formula, elements.sampled(layout)
-        starts = pieces.other_windows(sampled, self._seams) if layout.is_plain else []
+        starts = pieces.other_layers(sampled, self._seams) if layout.is_plain else []
         tensor = pieces.by_channels(sampled, starts, lift) if starts else lift(sampled)
         require(tensor.op != "Constant", "its result does not depend on its inputs")
         return expanded(tensor, (1, *layout.shape))
