@@ -47,6 +47,24 @@ def test_levels_that_reach_a_layer_in_registers_are_part_of_its_input(tmp_path):
     np.testing.assert_allclose(y, (32 * x).round().clip(-128, 127) @ weights.T / 1000, rtol=1e-5)
 
 
+def test_each_byte_of_a_blend_obeys_its_own_mask(tmp_path):
+    source = """void model(const float *x, float *y) {
+        for (int i = 0; i < 64; i += 8) {
+            __m128 top = _mm_set1_ps(127), floor = _mm_set1_ps(-128);
+            __m128 a = _mm_min_ps(_mm_round_ps(_mm_loadu_ps(x + i) * 90, 12), top);
+            __m128 b = _mm_min_ps(_mm_round_ps(_mm_loadu_ps(x + i + 4) * 90, 12), top);
+            __m128i mask = _mm_packs_epi32((__m128i)_mm_cmplt_ps(floor, a), (__m128i)_mm_cmplt_ps(floor, b));
+            __m128i levels = _mm_packs_epi32(_mm_cvttps_epi32(a), _mm_cvttps_epi32(b));
+            mask = _mm_slli_epi16(_mm_packs_epi16(mask, mask), 7);
+            levels = _mm_blendv_epi8(_mm_set1_epi8(-128), _mm_packs_epi16(levels, levels), mask);
+            _mm_storeu_ps(y + i, _mm_cvtepi32_ps(_mm_cvtepi8_epi32(levels)) / 8);
+            _mm_storeu_ps(y + i + 4, _mm_cvtepi32_ps(_mm_cvtepi8_epi32(_mm_srli_si128(levels, 4))) / 8);
+        }
+    }"""
+    _, y = recovered_from(source, tmp_path, x := noise(3, 64), "-msse4.1")
+    np.testing.assert_array_equal(y, (90 * x).round().clip(-128, 127) / 8)
+
+
 def test_two_layers_that_write_into_one_concatenation(tmp_path):
     wide, narrow, x = noise(2, 3, 5, 5), noise(4, 3, 3, 3), noise(2, 3, 9, 11)
     source = f"""{table("float", "wide", wide)}{table("float", "narrow", narrow)}

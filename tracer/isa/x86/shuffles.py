@@ -13,7 +13,7 @@ from btdsec.tracer.isa.lanes import LaneWords, bytes_from, groups, look_up_bytes
 from btdsec.tracer.isa.x86.forms import binary, halves, put, sources, unary
 from btdsec.tracer.isa.x86.operands import REGISTERS, X86Address, X86Register, X86Vector
 from btdsec.tracer.symbolic.machine import Machine
-from btdsec.tracer.symbolic.values import Node, Value, add, apply, sext, zext
+from btdsec.tracer.symbolic.values import Linear, Node, Value, add, apply, sext, zext
 from btdsec.tracer.symbolic.words import choice, deposit, join
 
 WIDTHS = {"b": 8, "w": 16, "d": 32, "q": 64}
@@ -84,11 +84,14 @@ def _blend(bits: int) -> Handler:
     return binary(result)
 
 
-def _mask_width(mask: Any) -> int:
+def _mask_width(mask: Any, depth: int = 3) -> int:
     while isinstance(mask, Node) and mask.op in ("phi", "spill"):
         mask = mask.args[-1]
     if isinstance(mask, Node) and mask.op == "deposit":
-        return int(mask.args[3])
+        # A shift to the left moves the lowest bit of each byte into its sign, so a halfword's two may differ.
+        return 8 if isinstance(mask.args[1], Linear) else int(mask.args[3])
+    if isinstance(mask, Node) and mask.op in ("bitwise", "choice") and depth:
+        return min(_mask_width(operand, depth - 1) for operand in mask.args[1:])
     if isinstance(mask, Node) and mask.op == "load" and isinstance(mask.args[0], int):
         mask = int(mask.args[1].memory.stored(np.array([mask.args[0]]), 4)[0][0])
     return 8 if isinstance(mask, int) and mask & 0x8080_8080 not in (0, 0x8080_8080) else 32
