@@ -229,5 +229,7 @@ class Stages:
     def _seams(self, writers: np.ndarray, stores: np.ndarray) -> tuple[int, ...]:
         nests = np.zeros(len(self._writers.stores) + 1, int)
         nests[stores] = [nest.start if (nest := self._data.nest(store)) else 0 for store in stores.tolist()]
-        seams = np.flatnonzero(np.diff(nests[writers])) + 1 if len({*nests[stores].tolist()}) > 1 else []
-        return tuple(map(int, seams)) if len(seams) <= MAX_SEAMS else ()
+        if len({*nests[stores].tolist()}) < 2:
+            return ()
+        seams = np.flatnonzero(np.diff(nests[writers])) + 1
+        return tuple(seams.tolist()) if len(seams) <= MAX_SEAMS else ()
