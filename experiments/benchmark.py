@@ -53,16 +53,20 @@ def compile_model(name: str, path: Path, level: str, cpu: str, seed: int) -> flo
     return time.perf_counter() - started
 
 
-def decompile(binary: Path, folder: Path) -> tuple[float, float]:
-    """The command's seconds, and the peak GiB of all its processes with shared pages counted once."""
+def decompile(binary: Path, folder: Path, *, watched: bool = False) -> tuple[float, float]:
+    """The command's seconds and, if it is `watched`, the peak GiB of all its processes with shared pages counted once.
+
+    Watching walks their page tables and takes processor time from them, so a watched run is not one to be timed.
+    """
     command = [sys.executable, "-m", "btdsec", "decompile", str(binary), f"output_dir={folder}"]
     started, peak = time.perf_counter(), 0
     with tempfile.TemporaryFile("w+") as messages:
         child = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=messages)
-        while child.poll() is None:
+        while watched and child.poll() is None:
             with contextlib.suppress(psutil.Error):
                 peak = max(peak, sum(p.memory_full_info().pss for p in (child, *child.children(recursive=True))))
             time.sleep(0.1)
+        child.wait()
         seconds = time.perf_counter() - started
         messages.seek(0)
         if not (folder / "model.onnx").exists():
@@ -76,7 +80,7 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, float]:
         # Each side starts in a fresh process, so both pay for their own imports.
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
             compiling = pool.submit(compile_model, name, binary, options.level, options.cpu, options.seed).result()
-        total, peak = decompile(binary, folder)
+        total, peak = decompile(binary, folder)[0], decompile(binary, Path(scratch, "watched"), watched=True)[1]
         stages = json.loads((folder / "report.json").read_text())["seconds"]
     rest = total - sum(stages.values())
     return {**stages, "start, write": rest, "total": total, "TVM": compiling, "ratio": total / compiling, "GiB": peak}

@@ -253,6 +253,7 @@ class Resolver:
         self._sliced, self._settled, self._plain = sliced, settled, plain
         self._done: dict[Any, Value] = {}
         self._with_addresses: dict[Node, Value] = {}
+        self._addresses: dict[Value, Value] = {}
 
     def __call__(self, value: Value) -> Value:
         value = integer(value)
@@ -286,6 +287,11 @@ class Resolver:
         return found
 
     def address(self, value: Value) -> Value:
+        if (found := self._addresses.get(value)) is None:
+            found = self._addresses[value] = self._address(value)
+        return found
+
+    def _address(self, value: Value) -> Value:
         value = self._plain(self(value) if self._bits == 64 else truncated(self(value), self._bits))
         for node, factor in value.terms if isinstance(value, Linear) else ():
             if node.op == "select" and isinstance(outcome := self._settled(node.args[0]), int):
