@@ -264,3 +264,18 @@ def test_unoptimised_code_that_multiplies_a_shape_out_and_clamps_by_reference(tm
         second(w + 126, h, y);
     }"""
     recovers(library(tmp_path, code), np.maximum(INPUTS @ W1.T, 0) @ W2.T)
+
+
+def test_a_bound_that_many_branches_pass_between_two_registers(tmp_path):
+    swaps = [f'"cmp ${k}, %2; jne 1f; movss %0, %%xmm7; movss %1, %0; movss %%xmm7, %1; 1:;"' for k in range(40)]
+    code = f"""static volatile const float bounds[] = {{1.5, 1.5}};
+    MODEL {{
+        float h[21];
+        EACH(i, 21) {{
+            float a = bounds[0], b = bounds[1];
+            __asm__({" ".join(swaps)} : "+x"(a), "+x"(b) : "r"(i) : "xmm7", "cc");
+            h[i] = 2 * x[i] < a ? 2 * x[i] : a;
+        }}
+        with(w, h, y);
+    }}"""
+    recovers(library(tmp_path, code), plain(np.minimum(2 * INPUTS, 1.5)))

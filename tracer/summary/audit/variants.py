@@ -63,6 +63,7 @@ class Variants:
         self._memo = Fixpoint(self._union)
         self._sources: dict[tuple[Node, frozenset[Loop], bool], tuple[np.ndarray, np.ndarray]] = {}
         self._carrying: dict[Hashable, set[Loop]] = {}
+        self._chosen: dict[Node, Any] = {}  # nested choices share their arms, so the paths through them multiply
 
         self.motifs = {node: self._motif(node) for node in graph.nonlinear}
         self.patches = {store: motif for store in graph.stores if (motif := self._patch(store))}
@@ -90,9 +91,9 @@ class Variants:
         if not varies(value):
             return evaluate(value, self._env) & WORD
         if type(value) is Node and value.op in ("choice", "select") and value not in self.graph.nonlinear:
-            condition, *arms = self._operands.of(value)
-            if (first := self.constant(arms[0])) is not None and (second := self.constant(arms[1])) is not None:
-                return np.where(np.not_equal(evaluate(condition, self._env), 0), first, second)
+            if value not in self._chosen:
+                self._chosen[value] = self._choice_of_constants(*self._operands.of(value))
+            return self._chosen[value]
         access = self.graph.access_of.get(value)
         if access is None or len(access.stores):
             return None
@@ -101,6 +102,11 @@ class Variants:
         self.segments_read.add(segment)
         bits, known = self._constants.read(np.asarray(self._address(value, self._env)), value.args[2])
         return bits if known.any() else None
+
+    def _choice_of_constants(self, condition: Any, *arms: Any) -> np.ndarray | None:
+        if (first := self.constant(arms[0])) is None or (second := self.constant(arms[1])) is None:
+            return None
+        return np.where(np.not_equal(evaluate(condition, self._env), 0), first, second)
 
     def _motif(self, node: Node) -> Motif:
         described: list[Hashable] = [node.args[0] if node.op == "bitwise" else node.op]
