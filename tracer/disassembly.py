@@ -42,6 +42,7 @@ class ExploredFunction:
     tail_calls: list[int] = field(default_factory=list)  # their code is among `instructions` too
     returns: bool = False  # some path leaves it, as far as the code alone shows
     loops: int = 0  # backward branches
+    dead_ends: int = 0  # paths that run into bytes which are no instruction
 
 
 @lru_cache(32)
@@ -80,7 +81,9 @@ def explore(image: Image, entry: int, limit: int = 1_000_000) -> ExploredFunctio
     thumb = thumb_bit(image.isa, entry)
     while pending:
         start, previous = pending.pop(), ""
-        for instruction in () if start in function.instructions else decode(image, start):
+        if start in function.instructions:
+            continue
+        for instruction in decode(image, start):
             if instruction.address in function.instructions or len(function.instructions) >= limit:
                 break
             function.instructions[instruction.address] = instruction
@@ -96,6 +99,8 @@ def explore(image: Image, entry: int, limit: int = 1_000_000) -> ExploredFunctio
             previous = text
             if flow.end.match(text):
                 break
+        else:
+            function.dead_ends += is_code(image, start)
     return function
 
 

@@ -7,6 +7,8 @@ from vendor_samples import plain, recovers
 
 import btdsec
 from btdsec.tracer.errors import BtdsecError
+from btdsec.tracer.formats.elf import load_elf
+from btdsec.tracer.formats.firmware.graph import GLANCE, CallGraph
 
 SCRIPT = """MEMORY { FLASH (rx) : ORIGIN = 0x08000000, LENGTH = 1M  RAM (rw) : ORIGIN = 0x20000000, LENGTH = 64K }
 ENTRY(reset)
@@ -105,3 +107,17 @@ def test_a_relu_on_four_bytes_at_once_is_not_taken_for_clearing_them(tmp_path):
     static void application(void) {{ for (;;) {{ EACH(i, 24) in[i] = PORT; model(in, out); PORT = out[0]; }} }}"""
     x = np.random.default_rng(1).integers(-128, 128, (40, 24), dtype=np.int8)
     recovers(firmware(tmp_path, code), ((x @ weight.T + 128) >> 8).clip(0, 127), x, entry=None)
+
+
+def test_weights_beside_the_code_are_not_searched_for_functions(tmp_path):
+    weights = np.random.default_rng(0).normal(0, 0.003, 240_000).astype("f4")  # many negative ones read as CBNZ
+    weights.tofile(tmp_path / "weights")
+    code = f"""__asm__(".section .rodata; .align 2; table: .incbin \\"{tmp_path / "weights"}\\"; .text");
+    extern const float table[];
+    APART void model(const float *x, float *y) {{ first(table, x, h); second(w + 126, h, y); }}
+    static void application(void) {{ for (;;) {{ EACH(i, 21) x[i] = PORT; model(x, y); PORT = y[0]; }} }}"""
+    path = firmware(tmp_path, code)
+    graph = CallGraph(load_elf(path, np.fromfile(path, np.uint8)))
+    false_starts = range(0x0801_0001, 0x080E_0001, 0x1_0000)
+    assert all(len(graph.function(start).instructions) < GLANCE for start in false_starts)
+    assert min(graph.kernels) < false_starts[0]

@@ -23,6 +23,8 @@ PRODUCT = re.compile(f"{FLOAT_PRODUCT.pattern}|{INTEGER_PRODUCT.pattern}")
 NARROW = re.compile(r"ldrs[bh]|[su]xta?b16|smlad|sm(la|ul)[bt][bt]")
 UNSIGNED = re.compile(r"ldrb")
 NEAREST = 4  # function starts before an address that are tried as its owner, since some are false
+GLANCE = 2000  # instructions. In so many, code has next to no dead end, and weights that are read as code about 70
+MAX_DEAD_ENDS = 20
 
 
 def count(pattern: re.Pattern[str], function: ExploredFunction) -> int:
@@ -89,7 +91,10 @@ class CallGraph:
         return {at & -2 for entry in self.kernels | helpers for at in self.function(entry).instructions}
 
     def _explore(self, entry: int) -> ExploredFunction:
-        function = explore(self.image, entry)
+        """The function at a start, or an empty one if that lies in weights, whose branches lead through them all."""
+        function = explore(self.image, entry, GLANCE)
+        if len(function.instructions) == GLANCE:
+            function = ExploredFunction(entry) if function.dead_ends > MAX_DEAD_ENDS else explore(self.image, entry)
         self._total = limits.CODE_SIZE.check(self._total + len(function.instructions))
         return function
 
