@@ -57,7 +57,7 @@ def _explain(error: Exception) -> str:
     if isinstance(error, BtdsecError):
         return str(error)
     if isinstance(error, MemoryError):
-        return "Out of memory. Free some, or lower attack.batch_size or data.limit."
+        return "Out of memory. Free some and try again. In an attack, lower attack.batch_size or data.limit."
     if isinstance(error, OSError):
         return f"{error}. Put that right, and run the command again."
     return f"Unexpected {type(error).__name__}: {error}\nThis is a bug in btdsec. Add --debug to see where it arose."
