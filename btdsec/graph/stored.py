@@ -10,6 +10,8 @@ from typing import Literal
 
 import numpy as np
 
+from btdsec.tracer.arrays import distinct
+
 Move = tuple[Literal["reshape", "transpose"], tuple[int, ...]]
 
 
@@ -44,7 +46,7 @@ class WeightAddresses:
     def has_repeats(self) -> bool:
         """Whether some of its first rows share a weight."""
         some = self.at(np.arange(min(self.shape[0], 64)), np.arange(min(self.shape[1], 256)))
-        return len(np.unique(some)) < some.size
+        return len(distinct(some)) < some.size
 
     def at(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """The addresses of every pair of these rows and columns."""

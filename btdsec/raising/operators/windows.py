@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from btdsec.tracer.arrays import distinct
+
 MAX_STRIDE = 64
 HYPOTHESES = 3  # per axis; a map hardly larger than its window fits several strides
 
@@ -62,12 +64,12 @@ def fit(
     output: np.ndarray, source: np.ndarray, inputs: int, outputs: int, *, transposed: bool = False
 ) -> list[AxisWindow]:
     """The windows that join all these pairs, the smallest first."""
-    output, source = np.divmod(np.unique(output * inputs + source), inputs)
+    output, source = np.divmod(distinct(output * inputs + source), inputs)
     near, far = (source, output) if transposed else (output, source)
     reach, steps = (outputs, inputs) if transposed else (inputs, outputs)
     windows = []
     for stride in range(1, min(reach, MAX_STRIDE) + 1 if steps > 1 else 2):
-        offsets = np.unique(far - near * stride)
+        offsets = distinct(far - near * stride)
         dilation = max(int(np.gcd.reduce(np.diff(offsets))), 1)
         size = int(offsets[-1] - offsets[0]) // dilation + 1
         windows.append(AxisWindow(inputs, outputs, size, stride, dilation, -int(offsets[0]), transposed))

@@ -37,6 +37,15 @@ class _Batch:
     def __init__(self, loop: Loop | None, clocks: np.ndarray, env: Environment) -> None:
         self.loop, self.clocks, self.env, self.count = loop, clocks, env, len(clocks)
         self.done: dict[Value, np.ndarray] = {}
+        self._shared: dict[_Batch, tuple[np.ndarray, np.ndarray]] = {}
+
+    def shared_with(self, earlier: _Batch) -> tuple[np.ndarray, np.ndarray]:
+        """The positions, here and in an earlier batch of the same loop, of the executions that both have."""
+        if earlier not in self._shared:
+            theirs = np.minimum(np.searchsorted(earlier.clocks, self.clocks), earlier.count - 1)
+            own = np.flatnonzero(earlier.clocks[theirs] == self.clocks)
+            self._shared[earlier] = own, theirs[own]
+        return self._shared[earlier]
 
 
 class _Loads(NamedTuple):
@@ -81,7 +90,7 @@ class Unfolding:
         self._executions: dict[int, int] = {}  # from the time of a store to the row of its value
         self._blocks: defaultdict[Node, dict[int, int]] = defaultdict(dict)
         self._partial_sums: set[Node] = set()
-        self._recent: _Batch | None = None  # the lanes of a vector come in a row
+        self._recent: tuple[np.ndarray, _Batch, np.ndarray] | None = None  # the lanes of a vector come in a row
         self._evaluated: dict[Value, list[tuple[_Batch, np.ndarray]]] = {}
 
     def run(self, addresses: np.ndarray, until: int, dtype: np.dtype = FLOAT) -> dag.Dag:
@@ -97,15 +106,21 @@ class Unfolding:
                 continue
             # Outer loops go first, so that all they ask of an inner body is evaluated together.
             for (value, loop), requests in self._jobs.pop(min(self._jobs)).items():
-                rows, clocks = (np.concatenate(column) for column in zip(*requests, strict=True))
-                clocks, inverse = np.unique(clocks, return_inverse=True)
-                self._dag.link(rows, self._value(value, self._batch(loop, clocks))[inverse])
+                rows, clocks = requests[0] if len(requests) == 1 else map(np.concatenate, zip(*requests, strict=True))
+                batch, positions = self._batch(loop, clocks)
+                self._dag.link(rows, self._value(value, batch)[positions])
         return self._dag.finish(roots, self._memory)
 
-    def _batch(self, loop: Loop | None, clocks: np.ndarray) -> _Batch:
-        if not (self._recent and self._recent.loop is loop and np.array_equal(self._recent.clocks, clocks)):
-            self._recent = _Batch(loop, clocks, self._schedule.counters(loop, clocks))
-        return self._recent
+    def _batch(self, loop: Loop | None, asked: np.ndarray) -> tuple[_Batch, np.ndarray]:
+        """The distinct executions among these clocks, and the position of each clock among them."""
+        recent = self._recent if self._recent and self._recent[1].loop is loop else None
+        if recent and np.array_equal(recent[0], asked):
+            return recent[1:]
+        clocks, positions = np.unique(asked, return_inverse=True)
+        is_known = recent and np.array_equal(recent[1].clocks, clocks)
+        batch = recent[1] if recent and is_known else _Batch(loop, clocks, self._schedule.counters(loop, clocks))
+        self._recent = asked, batch, positions
+        return batch, positions
 
     def _request(self, rows: np.ndarray, value: Value, loop: Loop | None, clocks: np.ndarray) -> np.ndarray:
         self._jobs[len(loop.nest) if loop else 0].setdefault((self._plain(value), loop), []).append((rows, clocks))
@@ -154,14 +169,14 @@ class Unfolding:
     def _once(self, node: Node, batch: _Batch) -> np.ndarray:
         """An execution that is reached twice must be one row, or its operands would seem to have two users."""
         history = self._evaluated.setdefault(node, [])
-        known: Any = 0
+        known = None
         for earlier, result in history[-REMEMBERED:]:
-            if earlier.loop is batch.loop:
-                position = np.minimum(np.searchsorted(earlier.clocks, batch.clocks), earlier.count - 1)
-                known = np.where(earlier.clocks[position] == batch.clocks, result[position], known)
-        if isinstance(known, int) or not known.all():
+            if earlier.loop is batch.loop and len((shared := batch.shared_with(earlier))[0]):
+                known = np.zeros(batch.count, np.int64) if known is None else known
+                known[shared[0]] = result[shared[1]]
+        if known is None or not known.all():
             fresh = self._operation(node.op, node.args, batch)
-            known = fresh if isinstance(known, int) else np.where(known, known, fresh)
+            known = fresh if known is None else np.where(known, known, fresh)
             history.append((batch, known))
         return known
 
