@@ -72,6 +72,8 @@ def as_relu(simple: Simplifier, node: Node) -> Node | None:
         mask, x = simple.plain(mask), simple.plain(x)
         if _is(mask, "choice") and mask.args[1:] == (-1, 0) and (comparison := _comparison(mask.args[0])):
             operands = [0 if simple.constant(arg) == 0 else simple.plain(arg) for arg in comparison.args]
+            if comparison is mask.args[0] and operands == [0, x]:  # as most are, in each lane of unrolled code
+                return Node("fmax", x, 0)
             if operands in ([x, 0], [0, x]):
                 is_kept = Evaluation(simple, x, to_bits([-1, 1]))(mask.args[0]) != 0
                 return Node("fmax", x, 0) if np.array_equal(is_kept, [False, True]) else None

@@ -89,8 +89,10 @@ class Family:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Pairs of a position in `addresses`, and the position before sorting of a table's store that touches it."""
         first = table.searchsorted(addresses - self.size, "right")
-        rows, query = ranges(first, table.searchsorted(addresses + size) - first)
-        return query, order[rows]
+        ends = addresses + size
+        hits = np.flatnonzero(table.take(first, mode="clip") < ends)  # few, where a family has many members
+        rows, query = ranges(first[hits], table.searchsorted(ends[hits]) - first[hits])
+        return hits[query], order[rows]
 
     def candidates(self, addresses: np.ndarray, size: int = WORD) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each store that touches the `size` bytes at one of the addresses, three columns.
