@@ -6,11 +6,14 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+# More than most networks make in one process. So no cycle of short-lived objects may hold large arrays.
+YOUNG_OBJECTS = 3_000_000
+
 
 @contextmanager
 def rare_collections() -> Iterator[None]:
     usual, was_frozen = gc.get_threshold(), gc.get_freeze_count()
-    gc.set_threshold(100_000, 100, usual[2])
+    gc.set_threshold(YOUNG_OBJECTS, 3, usual[2])
     try:
         yield
     finally:

@@ -265,8 +265,8 @@ class Summary:
                 self.writers, self._propagation, constants, aliases=aliases, shallow=shallow, brief=brief
             )
             dag = unfolding.run(addresses, until or self.schedule.end, dtype)
-            read = reader_of(dag, collapse(dag, expand=expand), make, constants, dtype, brief=brief)
-            return [unshared(read(root), make) for root in dag.roots.tolist()]
+            with reader_of(dag, collapse(dag, expand=expand), make, constants, dtype, brief=brief) as read:
+                return [unshared(read(root), make) for root in dag.roots.tolist()]
 
     def stages(self, inputs: Sequence[range], outputs: list[range]) -> list[Stage]:
         with _limited():

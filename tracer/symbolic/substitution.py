@@ -22,15 +22,14 @@ def rebuilt(op: str, args: list[Any]) -> Value:
 
 def substitute(value: Value, forms: dict[Any, Any], variables: frozenset[Node] | None = None) -> Value:
     """Replace variables. `forms` also keeps each result, so a caller who passes it again saves the work."""
-    wanted = frozenset(forms) if variables is None else variables
+    return _substituted(value, forms, frozenset(forms) if variables is None else variables)
 
-    def visit(item: Any) -> Any:
-        if isinstance(item, Linear):
-            return weighted([(visit(node), factor) for node, factor in item.terms], item.const)
-        if not isinstance(item, Node) or wanted.isdisjoint(item.free):
-            return item
-        if item not in forms:
-            forms[item] = rebuilt(item.op, [visit(arg) for arg in item.args])
-        return forms[item]
 
-    return visit(value)
+def _substituted(item: Any, forms: dict[Any, Any], wanted: frozenset[Node]) -> Any:
+    if isinstance(item, Linear):
+        return weighted([(_substituted(node, forms, wanted), factor) for node, factor in item.terms], item.const)
+    if not isinstance(item, Node) or wanted.isdisjoint(item.free):
+        return item
+    if item not in forms:
+        forms[item] = rebuilt(item.op, [_substituted(arg, forms, wanted) for arg in item.args])
+    return forms[item]

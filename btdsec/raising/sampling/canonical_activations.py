@@ -27,7 +27,7 @@ class CanonicalActivations:
     def __init__(self, make: Formulas) -> None:
         self._make = make
         self._first: Formula | None = None
-        self._respelt = cache(self._respell)
+        self._done: dict[Formula, Formula] = {}
         self._same_curve = cache(_same_curve)
         self._known: list[tuple[np.ndarray, Terms, Formula]] = []
         self._inputs: dict[Term, Formula | None] = {}
@@ -67,6 +67,11 @@ class CanonicalActivations:
             return [(self._make.term(term.op, tuple(map(formula, term.args))), weight) for term, weight in pairs]
 
         return moved(terms)
+
+    def _respelt(self, formula: Formula) -> Formula:
+        if formula not in self._done:
+            self._done[formula] = self._respell(formula)
+        return self._done[formula]
 
     def _respell(self, formula: Formula) -> Formula:
         if not 0 < len(formula.terms) <= WIDE:

@@ -41,23 +41,22 @@ def _single_use(root: Formula) -> set[Formula]:
 
 def unshared(root: Formula, make: Formulas) -> Formula:
     single = _single_use(root) if root.shares else None
-    if not single:
-        return root
-    done = make.multiplied_out.setdefault(frozenset(single), {})
+    return (
+        _multiplied_out(root, single, make, make.multiplied_out.setdefault(frozenset(single), {})) if single else root
+    )
 
-    def rebuilt(formula: Formula) -> Formula:
-        if formula.shares and formula not in done:
-            bias, terms, columns = formula.bias, [], [(formula.addresses, formula.weights, formula.origins)]
-            for term, weight in formula.terms:
-                args = tuple([rebuilt(arg) for arg in term.args])
-                if term.args[0] not in single if term.op == "shared" else args == term.args:
-                    terms.append((make.term(term.op, args), weight))
-                    continue
-                part = args[0] if term.op == "shared" else simplified(make, term.op, *args)
-                bias += weight * part.bias
-                terms += [(inner, weight * own) for inner, own in part.terms]
-                columns.append((part.addresses, weight * part.weights, part.origins))
-            done[formula] = make.sum(bias, terms, *[np.concatenate(column) for column in zip(*columns, strict=True)])
-        return done.get(formula, formula)
 
-    return rebuilt(root)
+def _multiplied_out(formula: Formula, single: set[Formula], make: Formulas, done: dict[Formula, Formula]) -> Formula:
+    if formula.shares and formula not in done:
+        bias, terms, columns = formula.bias, [], [(formula.addresses, formula.weights, formula.origins)]
+        for term, weight in formula.terms:
+            args = tuple([_multiplied_out(arg, single, make, done) for arg in term.args])
+            if term.args[0] not in single if term.op == "shared" else args == term.args:
+                terms.append((make.term(term.op, args), weight))
+                continue
+            part = args[0] if term.op == "shared" else simplified(make, term.op, *args)
+            bias += weight * part.bias
+            terms += [(inner, weight * own) for inner, own in part.terms]
+            columns.append((part.addresses, weight * part.weights, part.origins))
+        done[formula] = make.sum(bias, terms, *[np.concatenate(column) for column in zip(*columns, strict=True)])
+    return done.get(formula, formula)

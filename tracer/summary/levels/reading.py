@@ -55,7 +55,7 @@ class LevelReader:
             make.fitter = Fitter(Expressions(constants))
         self._fitter: Fitter = make.fitter
         self._expressions = self._fitter.expressions
-        self._done: dict[int, Pending | NoLevelsError] = {}
+        self._done: dict[int, Pending | str] = {}  # or why the row is no level
         self._by_weights: dict[bytes, Whole] = {}
         self._wholes, self._stored_sums = Wholes(make), [own for own in make.levels if own.size == 4]
         self._idle: list[int] = []  # the conditions that chose between equal values
@@ -104,9 +104,9 @@ class LevelReader:
             try:
                 found = self._done[row] = self._read(row)
             except NoLevelsError as failure:  # it is kept, as each choice above the row asks for it twice
-                found = self._done[row] = failure
-        if isinstance(found, NoLevelsError):
-            raise found.with_traceback(None)
+                found = self._done[row] = str(failure)
+        if isinstance(found, str):
+            raise NoLevelsError(found)
         return found
 
     def _read(self, row: int) -> Pending:
@@ -325,9 +325,10 @@ def _is_one_level(formula: Formula) -> bool:
     return len(formula.addresses) == 1 and not formula.terms and formula.origins[0] < 0
 
 
+@contextmanager
 def reader_of(
     dag: Dag, sums: Sums, make: Formulas, constants: Memory, dtype: np.dtype, *, brief: bool = False
-) -> Callable[[int], Formula]:
+) -> Iterator[Callable[[int], Formula]]:
     """The function from a root to its formula, where the roots are elements of this type."""
     floats = FormulaReader(dag, sums, make, brief=brief)
     levels = LevelReader(dag, make, constants, floats.formula)
@@ -342,4 +343,7 @@ def reader_of(
             return None
 
     floats.converted, floats.chosen = converted, partial(unwrapped, make)
-    return floats.formula if dtype.kind == "f" else partial(levels.stored, dtype=dtype)
+    try:
+        yield floats.formula if dtype.kind == "f" else partial(levels.stored, dtype=dtype)
+    finally:
+        del floats.converted  # or the two readers would hold each other, and the DAG's arrays wait for the collector
