@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from btdsec.binary import Binary, make_target
-from btdsec.recovery.collector import rare_collections
+from btdsec.recovery.collector import loading_collections, rare_collections
 from btdsec.report import write_report
 from btdsec.run_folder import Location, check_free, staged
 from btdsec.tracer.errors import SpecialCaseError, StateError, UnsupportedError, VerificationError
@@ -61,7 +61,7 @@ def decompile(
 def _verified(binary: Binary, failure_dir: Location | None, overwrite: bool) -> Recovered:
     started = time.perf_counter()
     log.info("Loading the binary")
-    with rare_collections():
+    with loading_collections():
         program = binary.program
     if program.embedded is not None:
         return _embedded(binary, failure_dir, overwrite)

@@ -8,18 +8,27 @@ from contextlib import contextmanager
 
 # More than most networks make in one process. So no cycle of short-lived objects may hold large arrays.
 YOUNG_OBJECTS = 3_000_000
+ALL_OBJECTS = 10_000_000  # after so many, those that outlived a collection are searched again
 
 
 @contextmanager
-def rare_collections() -> Iterator[None]:
+def rare_collections(young: int = YOUNG_OBJECTS) -> Iterator[None]:
     usual, was_frozen = gc.get_threshold(), gc.get_freeze_count()
-    gc.set_threshold(YOUNG_OBJECTS, 3, usual[2])
+    gc.set_threshold(young, ALL_OBJECTS // young, usual[2])
     try:
         yield
     finally:
         gc.set_threshold(*usual)
         if not was_frozen:
             gc.unfreeze()
+
+
+@contextmanager
+def loading_collections() -> Iterator[None]:
+    """Less rare ones, and one at the end. Each emulator that a loader tries is a cycle, with a copy of the weights."""
+    with rare_collections(100_000):
+        yield
+        gc.collect(0)
 
 
 @contextmanager
