@@ -65,6 +65,20 @@ def test_each_byte_of_a_blend_obeys_its_own_mask(tmp_path):
     np.testing.assert_array_equal(y, (90 * x).round().clip(-128, 127) / 8)
 
 
+def test_bytes_that_two_packs_leave_in_one_word(tmp_path):
+    source = """void model(const float *x, float *y) {
+        for (int i = 0; i < 64; i += 4) {
+            __m128 scaled = _mm_max_ps(_mm_round_ps(_mm_loadu_ps(x + i) * 90, 12), _mm_setzero_ps());
+            __m128i levels = _mm_cvttps_epi32(_mm_min_ps(scaled, _mm_set1_ps(255)));
+            levels = _mm_packus_epi16(levels, levels);
+            volatile union { __m128i all; uint8_t each[16]; } bytes = {_mm_packus_epi16(levels, levels)};
+            for (int k = 0; k < 4; k++) y[i + k] = bytes.each[k] / 8.0f;
+        }
+    }"""
+    _, y = recovered_from(source, tmp_path, x := 2 * noise(3, 64), "-msse4.1")
+    np.testing.assert_array_equal(y, (90 * x).round().clip(0, 255) / 8)
+
+
 def test_two_layers_that_write_into_one_concatenation(tmp_path):
     wide, narrow, x = noise(2, 3, 5, 5), noise(4, 3, 3, 3), noise(2, 3, 9, 11)
     source = f"""{table("float", "wide", wide)}{table("float", "narrow", narrow)}

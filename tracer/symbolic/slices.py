@@ -91,6 +91,8 @@ class Slices:
             return Node("opaque", lane) if _is(lane, "phi") else integer(lane)
         if node.reading is not node:
             return None
+        if shift and not ceiling(node) >> shift:  # the lane beneath, which a pack has saturated
+            return 0
         if op in ("fetch", "table"):
             return _narrower_load(node, shift, bits)
         if op in ("zext", "sext"):
