@@ -199,6 +199,26 @@ def test_layers_behind_an_embedding_from_iree(tmp_path):
     assert len(report["kernels"]) > 2 and report["model"]["weights"][0]["shape"] == [50, 8]
 
 
+class Branches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(24, 24, 3, padding=1, groups=24), nn.ReLU())
+        self.stem.extend([nn.Conv2d(24, 6, (1, 3), padding=(0, 2), dilation=2), nn.ReLU()])
+        self.few, self.many, self.head = nn.Conv2d(6, 4, 1), nn.Conv2d(6, 20, 1), nn.Linear(24 * 33 * 37, 10)
+
+    def forward(self, x):
+        x = self.stem(x)
+        return self.head(torch.cat([nn.functional.hardswish(self.few(x)), self.many(x).tanh()], 1).flatten(1))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_last_channels_of_a_concatenation_are_no_tensors_of_their_own(tmp_path):
+    torch.manual_seed(0)
+    module, x = Branches(), torch.randn(1, 24, 33, 37)
+    path = iree(module, (x,), tmp_path, "x86_64-linux-gnu", "haswell")
+    assert_summarised(path, [x], module(x).detach(), {"Conv": 4, "Linear": 1})
+
+
 class TwoInputs(nn.Module):
     def __init__(self):
         super().__init__()

@@ -36,6 +36,12 @@ class Stage:
     holds_sums: bool = False  # of levels, as int32
     seams: tuple[int, ...] = ()  # the elements at which another loop nest takes over, if those are few
 
+    def is_part_of(self, other: Stage) -> bool:
+        """Some lanes of a tensor may seem a level further from the input than the rest, and make a run of their own."""
+        is_smaller = other.time <= self.time and len(self.addresses) < len(other.addresses)
+        is_inside = is_smaller and other.addresses[0] <= self.addresses[0] and self.addresses[-1] <= other.addresses[-1]
+        return bool(is_inside and np.isin(self.stores, other.stores).all())
+
 
 class _Span(NamedTuple):
     start: int
@@ -159,7 +165,8 @@ class Stages:
             starts, ends = zip(*[self._period(span.store) for span in run], strict=True)
             extent = range(run[0].start, max(span.stop for span in run), min(self._width(span.store) for span in run))
             stages.append(self._stage(extent, range(min(starts), max(ends) + 1)))
-        return sorted([stage for stage in stages if len(stage.addresses)], key=lambda stage: stage.time)
+        whole = [stage for stage in stages if len(stage.addresses) and not any(map(stage.is_part_of, stages))]
+        return sorted(whole, key=lambda stage: stage.time)
 
     def _width(self, store: int) -> int:
         return min(self._data.width(store), self._read_as.get(store, WORD))
