@@ -70,6 +70,10 @@ def reshape(tensor: Tensor, shape: Shape) -> Tensor:
     return tensor if tensor.shape == shape else Tensor("Reshape", (tensor,), shape, {}, tensor.dtype)
 
 
+def unreshaped(tensor: Tensor) -> Tensor:
+    return unreshaped(tensor.inputs[0]) if tensor.op == "Reshape" else tensor
+
+
 def transpose(tensor: Tensor, perm: tuple[int, ...]) -> Tensor:
     if perm == tuple(range(len(perm))):
         return tensor

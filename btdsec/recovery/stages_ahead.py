@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from btdsec.graph import wire
-from btdsec.graph.ir import Tensor
+from btdsec.graph.ir import Tensor, unreshaped
 from btdsec.raising.audit import Audit
 from btdsec.raising.layouts.layout import Layout
 from btdsec.raising.layouts.placed import sources_of
@@ -29,9 +29,13 @@ from btdsec.tracer.summary.accesses.stages import Stage
 
 
 def _premises(regions: Sequence[Region], read: Sequence[int]) -> str:
-    """All that raising a stage takes from the earlier ones: their places and types, and the layouts that it reads."""
+    """All that raising a stage takes from the earlier ones: their places and types, and the layouts that it reads.
+
+    It also matters whether one that it reads is a copy of another.
+    """
     layouts = [(astuple(regions[n].placed.layout), shapes.is_flat_input(regions[n].placed.tensor)) for n in read]
-    return json.dumps([[(region.address, region.placed.buffer.dtype.str) for region in regions], layouts], default=int)
+    places = [(region.address, region.placed.buffer.dtype.str) for region in regions]
+    return json.dumps([places, layouts, len({unreshaped(regions[n].placed.tensor) for n in read})], default=int)
 
 
 class StagesAhead:

@@ -195,7 +195,8 @@ def test_a_loop_whose_iterations_begin_in_mid_body_is_one_loop(tmp_path):
         np.testing.assert_allclose(got.flatten(1), x[:, :20] + x[:, 1:21] - x[:, 2:], atol=1e-5)
 
 
-def test_the_width_of_an_input_that_only_a_dilated_row_shows(tmp_path):
+@pytest.mark.parametrize("width", [33, 34])
+def test_the_width_of_an_input_that_only_a_dilated_row_shows(width, tmp_path):
     source = """
     static const float w[4][3] = {{.5f, -1, 2}, {.25f, -.75f, 1.5f}, {1.25f, 3, -2}, {.125f, .3f, .7f}};
     void model(const float x[36][33], float y[4][36][33]) {
@@ -205,8 +206,29 @@ def test_the_width_of_an_input_that_only_a_dilated_row_shows(tmp_path):
             y[o][r][c] = sum;
         }
     }"""
+    with btdsec.decompile(compile_c(source.replace("33", str(width)), tmp_path / "model.so")) as recovered:
+        assert recovered.input_shape == (1, 1, 36, width)
+
+
+def test_a_dense_layer_that_takes_the_end_of_its_input_from_before_a_copy(tmp_path):
+    weight, x = torch.randn(4, 66, generator=torch.Generator().manual_seed(0)), torch.linspace(-2, 2, 66)[None]
+    source = f"""#include <math.h>
+    static const float w[4][66] = {{{str(weight.ravel().tolist())[1:-1]}}};
+    static float h[66], flat[66];
+    void model(const float *x, float *y) {{
+        for (int i = 0; i < 66; i++) h[i] = tanhf(x[i]);
+        __asm__ volatile("" : : "r"(h) : "memory");
+        for (int i = 0; i < 66; i++) flat[i] = h[i];
+        __asm__ volatile("" : : "r"(flat) : "memory");
+        for (int o = 0; o < 4; o++) {{
+            float sum = w[o][64] * h[64] + w[o][65] * h[65];
+            for (int i = 0; i < 64; i++) sum += w[o][i] * flat[i];
+            y[o] = sum;
+        }}
+    }}"""
     with btdsec.decompile(compile_c(source, tmp_path / "model.so")) as recovered:
-        assert recovered.input_shape == (1, 1, 36, 33)
+        assert sum(recovered.report["model"]["operators"].values()) == 2
+        torch.testing.assert_close(recovered.module(x.reshape(recovered.input_shape)).flatten(1), x.tanh() @ weight.T)
 
 
 @pytest.mark.parametrize("compiler", ["gcc -O1", "clang -O3 -march=haswell", "aarch64-linux-gnu-gcc -O3"])

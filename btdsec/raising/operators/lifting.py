@@ -83,6 +83,7 @@ class Lifter:
             quantisation.less_zero_point(Reduction("Sum", r.placed.tensor, sampled, r.taps), zeros.get(r, 0))
             for r in regions
         ]
+        reads = reads if zeros else products.joined(reads)
         parts = [self._reduction(reduction) for reduction in sorted(reads, key=lambda r: -r.sample.counts[0])]
         biases, terms = quantisation.biases(sampled, zeros, parts), [term for term, _ in first.terms]
         if any(region.levels for region in self.scope.regions):  # an integer sum's terms come in no fixed order

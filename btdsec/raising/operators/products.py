@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from btdsec.graph.ir import Shape, Tensor, reshape, transposed_constant
+from btdsec.graph.ir import Shape, Tensor, reshape, transposed_constant, unreshaped
 from btdsec.raising.operators import weights
 from btdsec.raising.operators.views import arranged, view
 from btdsec.raising.sampling.sampled_tensor import along, extended, flat, require, thinned
@@ -100,3 +102,20 @@ def of_activations(first: Reduction, second: Reduction) -> Tensor:
     kept = tuple(length if axis in a.axes + b.axes else 1 for axis, length in enumerate(shape))
     product = arranged(Tensor("MatMul", (left, right), (*lead, m, n)), [*batch, *rows, *columns], kept)
     return scaled(product, first.per_element(Taps.common_weight))
+
+
+def joined(reads: list[Reduction]) -> list[Reduction]:
+    """One sum in place of several that share out one tensor's elements. A compiler reads some from before a copy."""
+    if len(reads) < 2 or len({unreshaped(own.source) for own in reads}) > 1:
+        return reads
+    indices = np.concatenate([own.sample.index[own.sample.owner == 0] for own in reads])
+    if not np.array_equal(np.sort(indices), np.arange(math.prod(reads[0].source_shape))):
+        return reads
+
+    def read(points: np.ndarray, values: Sequence[Any]) -> Taps:
+        parts = [own.read(points, values) for own in reads]
+        owner, *rest = map(np.concatenate, zip(*[(p.owner, p.index, p.weight, p.origin) for p in parts], strict=True))
+        order = np.argsort(owner, kind="stable")
+        return Taps(points, owner[order], *[column[order] for column in rest])
+
+    return [replace(max(reads, key=lambda own: own.sample.counts[0]), read=read)]

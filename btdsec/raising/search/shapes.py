@@ -113,7 +113,9 @@ def _for_source(current: Layout, found: Sequence[Reads], *, settled: bool) -> li
     # A dilated window lies in a smaller box of a narrower map. Only where it is clipped shows the true width.
     by_edges = sorted(options, key=lambda layout: (strictly[layout], *oddness(layout)))[:FINALISTS]
     by_edges.sort(key=ragged)
-    return list(dict.fromkeys([*ranked[:3], current, *other_sides[:3], *tight, *by_edges[:2]]))
+    # If the dilation divides the width, the map's foldings are clipped at the same places, and their boxes are smaller.
+    usual = min(by_edges, key=lambda layout: (ragged(layout), *oddness(layout)))
+    return list(dict.fromkeys([*ranked[:3], current, *other_sides[:3], *tight, *by_edges[:2], usual]))
 
 
 def _like_maps(size: int, sources: Sequence[Layout]) -> list[Layout]:
