@@ -79,8 +79,9 @@ def test_bytes_that_two_packs_leave_in_one_word(tmp_path):
     np.testing.assert_array_equal(y, (90 * x).round().clip(0, 255) / 8)
 
 
-def test_two_layers_that_write_into_one_concatenation(tmp_path):
-    wide, narrow, x = noise(2, 3, 5, 5), noise(4, 3, 3, 3), noise(2, 3, 9, 11)
+@pytest.mark.parametrize("size", [5, 3])
+def test_two_layers_that_write_into_one_concatenation(size, tmp_path):
+    wide, narrow, x = noise(2, 3, size, size), -noise(4, 3, 3, 3), noise(2, 3, 9, 11)
     source = f"""{table("float", "wide", wide)}{table("float", "narrow", narrow)}
     static inline __attribute__((always_inline))
     void convolve(const float *x, const float *w, float *y, int outputs, int size) {{
@@ -95,7 +96,7 @@ def test_two_layers_that_write_into_one_concatenation(tmp_path):
         }}
     }}
     void model(const float *x, float *y) {{
-        convolve(x, wide, y, 2, 5);
+        convolve(x, wide, y, 2, {size});
         convolve(x, narrow, y + 2 * 99, 4, 3);
     }}"""
     operators, y = recovered_from(source, tmp_path, x)

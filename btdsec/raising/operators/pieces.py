@@ -34,7 +34,7 @@ def joined(sampled: Sampled[Formula], lift: LiftPiece) -> Tensor:
 
 
 def other_layers(sampled: Sampled[Formula], seams: Sequence[int]) -> list[int]:
-    """The channels that begin at a seam, and have another window or another scale than all just before them.
+    """The channels that begin at a seam, and have another window, scale or array of weights than those before.
 
     Two layers whose results lie side by side are of one kind if they end in the same activation.
     """
@@ -49,7 +49,16 @@ def _are_unlike(*formulas: Formula) -> bool:
     fewer, more = sorted(max(len(part.addresses) for part in _spine(formula)) for formula in formulas[1:3])
     a, b, c, d = ([weight for part in _spine(formula) for _, weight in part.terms] for formula in formulas)
     has_other_scale = len({*formulas}) == len(formulas) and a == b != c == d
-    return formulas[1].kind == formulas[2].kind and (fewer < UNLIKE * more or has_other_scale)
+    return formulas[1].kind == formulas[2].kind and (fewer < UNLIKE * more or has_other_scale or _jump(formulas))
+
+
+def _jump(formulas: Sequence[Formula]) -> bool:
+    """Whether the weights of four channels lie row after row, but for the middle. Packed ones jump at each block."""
+    rows = [max((part.origins for part in _spine(formula)), key=len) for formula in formulas]
+    if any(len(row) < 2 or row.min() < 0 for row in rows):
+        return False
+    first, middle, last = np.diff([row.min() for row in rows])
+    return bool(np.ptp(rows[0]) < first == last != middle)
 
 
 def _spine(formula: Formula) -> Iterator[Formula]:
