@@ -91,7 +91,7 @@ class Slices:
             return Node("opaque", lane) if _is(lane, "phi") else integer(lane)
         if node.reading is not node:
             return None
-        if shift and not ceiling(node) >> shift:  # the lane beneath, which a pack has saturated
+        if shift and not ceiling(node) >> shift:  # all its bits lie lower, as a narrow load's or a packed lane's do
             return 0
         if op in ("fetch", "table"):
             return _narrower_load(node, shift, bits)
@@ -100,7 +100,6 @@ class Slices:
                 return self.low(args[0], shift, bits)
             if shift < args[1]:
                 return apply(op, self.low(args[0], shift, args[1] - shift), args[1] - shift)
-            return 0 if op == "zext" else None
         if op in ("shr", "sar") and isinstance(args[1], int) and 0 <= args[1] <= 64 - shift - bits:
             return self.low(args[0], shift + args[1], bits)
         if op == "and" and isinstance(args[0], int) != isinstance(args[1], int):
@@ -193,8 +192,6 @@ def _halfword(first: Any, second: Any) -> Value | None:
 def _narrower_load(load: Node, shift: int, bits: int) -> Value | None:
     address, where, size = load.args
     needed = min(-(-bits // 8), size - shift // 8)
-    if needed <= 0:
-        return 0
     if shift % 8 and shift % 8 + bits <= 8:  # some bits of one byte, such as its sign
         return apply("shr", _narrower_load(load, shift & -8, 8) or 0, shift % 8)
     if shift % 8 or needed not in (1, 2):

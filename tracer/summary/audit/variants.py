@@ -31,9 +31,7 @@ from btdsec.tracer.symbolic.values import DATA, Node, Value, free
 
 MAX_EXECUTIONS = 1 << 25  # of one load, that are told apart
 MAX_KEPT = 1 << 13  # executions of one load that are followed at once, and kept for the next round of a cycle
-TENSOR = (
-    1 << 13
-)  # words that lie close together, from which on it is quicker to go through the stores than to search them
+MANY_WORDS = 1 << 13  # from so many close together, going through the stores is quicker than searching them
 WORD = 0xFFFF_FFFF
 TABLE = "table"  # in a motif, stands for an operand that is a different constant in each iteration
 Motif = tuple[Hashable, ...]
@@ -295,7 +293,7 @@ class Variants:
 
     def _before_nest(self, access: Access) -> Any:
         addresses, start = self.graph.words(access), self.graph.period(access)[0]
-        if len(addresses) >= TENSOR and addresses[-1] - addresses[0] < 2 * access.size * len(addresses):
+        if len(addresses) >= MANY_WORDS and addresses[-1] - addresses[0] < 2 * access.size * len(addresses):
             return self._written(*self._writers.find_all(addresses, start, access.size))
         return self._written(*self._writers.find(addresses, np.full(len(addresses), start), access.size))
 

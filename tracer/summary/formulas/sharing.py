@@ -41,9 +41,9 @@ def _single_use(root: Formula) -> set[Formula]:
 
 def unshared(root: Formula, make: Formulas) -> Formula:
     single = _single_use(root) if root.shares else None
-    return (
-        _multiplied_out(root, single, make, make.multiplied_out.setdefault(frozenset(single), {})) if single else root
-    )
+    if not single:
+        return root
+    return _multiplied_out(root, single, make, make.multiplied_out.setdefault(frozenset(single), {}))
 
 
 def _multiplied_out(formula: Formula, single: set[Formula], make: Formulas, done: dict[Formula, Formula]) -> Formula:

@@ -48,6 +48,14 @@ class _Batch:
         return self._shared[earlier]
 
 
+class _Asked(NamedTuple):
+    """Clocks as they were asked for, the batch of the distinct ones, and the position of each in it."""
+
+    clocks: np.ndarray
+    batch: _Batch
+    positions: np.ndarray
+
+
 class _Loads(NamedTuple):
     """Executions of loads, as columns."""
 
@@ -90,7 +98,7 @@ class Unfolding:
         self._executions: dict[int, int] = {}  # from the time of a store to the row of its value
         self._blocks: defaultdict[Node, dict[int, int]] = defaultdict(dict)
         self._partial_sums: set[Node] = set()
-        self._recent: tuple[np.ndarray, _Batch, np.ndarray] | None = None  # the lanes of a vector come in a row
+        self._recent: _Asked | None = None  # the lanes of a vector come in a row
         self._evaluated: dict[Value, list[tuple[_Batch, np.ndarray]]] = {}
 
     def run(self, addresses: np.ndarray, until: int, dtype: np.dtype = FLOAT) -> dag.Dag:
@@ -107,20 +115,18 @@ class Unfolding:
             # Outer loops go first, so that all they ask of an inner body is evaluated together.
             for (value, loop), requests in self._jobs.pop(min(self._jobs)).items():
                 rows, clocks = requests[0] if len(requests) == 1 else map(np.concatenate, zip(*requests, strict=True))
-                batch, positions = self._batch(loop, clocks)
-                self._dag.link(rows, self._value(value, batch)[positions])
+                asked = self._recent = self._batched(loop, clocks)
+                self._dag.link(rows, self._value(value, asked.batch)[asked.positions])
         return self._dag.finish(roots, self._memory)
 
-    def _batch(self, loop: Loop | None, asked: np.ndarray) -> tuple[_Batch, np.ndarray]:
-        """The distinct executions among these clocks, and the position of each clock among them."""
-        recent = self._recent if self._recent and self._recent[1].loop is loop else None
-        if recent and np.array_equal(recent[0], asked):
-            return recent[1:]
-        clocks, positions = np.unique(asked, return_inverse=True)
-        is_known = recent and np.array_equal(recent[1].clocks, clocks)
-        batch = recent[1] if recent and is_known else _Batch(loop, clocks, self._schedule.counters(loop, clocks))
-        self._recent = asked, batch, positions
-        return batch, positions
+    def _batched(self, loop: Loop | None, clocks: np.ndarray) -> _Asked:
+        recent = self._recent if self._recent and self._recent.batch.loop is loop else None
+        if recent and np.array_equal(recent.clocks, clocks):
+            return recent
+        unique, positions = np.unique(clocks, return_inverse=True)
+        if recent and np.array_equal(recent.batch.clocks, unique):
+            return _Asked(clocks, recent.batch, positions)
+        return _Asked(clocks, _Batch(loop, unique, self._schedule.counters(loop, unique)), positions)
 
     def _request(self, rows: np.ndarray, value: Value, loop: Loop | None, clocks: np.ndarray) -> np.ndarray:
         self._jobs[len(loop.nest) if loop else 0].setdefault((self._plain(value), loop), []).append((rows, clocks))
